@@ -16,11 +16,12 @@ _EXPORTS = {
     "ops.metrics": ["class_balanced_weights", "iou_metric", "ratio_metric", "small_object_weights"],
     "ops.scoring": ["AnchorScores", "score_anchors"],
     "ops.fit": ["AnchorFit", "batched_kmeans", "fit_anchors"],
-    "analysis.report": ["FitReport", "check_fit"],
-    "tools.darknet": ["check_darknet", "fit_darknet"],
-    "tools.fit": ["ModelFit", "evolve_anchors", "fit_by_layer", "fit_model"],
-    "analysis.plot": ["plot_anchors", "plot_sweep"],
-    "tools.sweep": ["sweep_anchors"],
+    "diagnostics.report": ["FitReport", "check_fit"],
+    "diagnostics.darknet": ["check_darknet"],
+    "fitting.darknet": ["fit_darknet"],
+    "fitting.model": ["ModelFit", "evolve_anchors", "fit_by_layer", "fit_model"],
+    "diagnostics.plot": ["plot_anchors", "plot_sweep"],
+    "diagnostics.sweep": ["sweep_anchors"],
     "yolov5.autoanchor": ["check_anchor_order", "check_anchors", "kmean_anchors"],
     "yolov5.monkey_patch": ["patch", "unpatch"],
 }
@@ -28,12 +29,19 @@ _MODULE_OF = {name: module for module, names in _EXPORTS.items() for name in nam
 __all__ = sorted(_MODULE_OF)
 
 if TYPE_CHECKING:
-    from .analysis.plot import plot_anchors as plot_anchors
-    from .analysis.plot import plot_sweep as plot_sweep
-    from .analysis.report import FitReport as FitReport
-    from .analysis.report import check_fit as check_fit
     from .datasets.boxes import Boxes as Boxes
     from .datasets.boxes import load_boxes as load_boxes
+    from .diagnostics.darknet import check_darknet as check_darknet
+    from .diagnostics.plot import plot_anchors as plot_anchors
+    from .diagnostics.plot import plot_sweep as plot_sweep
+    from .diagnostics.report import FitReport as FitReport
+    from .diagnostics.report import check_fit as check_fit
+    from .diagnostics.sweep import sweep_anchors as sweep_anchors
+    from .fitting.darknet import fit_darknet as fit_darknet
+    from .fitting.model import ModelFit as ModelFit
+    from .fitting.model import evolve_anchors as evolve_anchors
+    from .fitting.model import fit_by_layer as fit_by_layer
+    from .fitting.model import fit_model as fit_model
     from .models.anchors import ModelAnchors as ModelAnchors
     from .models.formats import format_anchors as format_anchors
     from .models.io import read_anchors as read_anchors
@@ -47,13 +55,6 @@ if TYPE_CHECKING:
     from .ops.metrics import small_object_weights as small_object_weights
     from .ops.scoring import AnchorScores as AnchorScores
     from .ops.scoring import score_anchors as score_anchors
-    from .tools.darknet import check_darknet as check_darknet
-    from .tools.darknet import fit_darknet as fit_darknet
-    from .tools.fit import ModelFit as ModelFit
-    from .tools.fit import evolve_anchors as evolve_anchors
-    from .tools.fit import fit_by_layer as fit_by_layer
-    from .tools.fit import fit_model as fit_model
-    from .tools.sweep import sweep_anchors as sweep_anchors
     from .yolov5.autoanchor import check_anchor_order as check_anchor_order
     from .yolov5.autoanchor import check_anchors as check_anchors
     from .yolov5.autoanchor import kmean_anchors as kmean_anchors

@@ -14,7 +14,7 @@ import torch
 import yaml
 
 import autoanchor_torch as at
-from autoanchor_torch.analysis.hyperparameters import get_dataset_hyp
+from autoanchor_torch.fitting.hyperparameters import get_dataset_hyp
 from autoanchor_torch.ops.layers import COCO_ANCHORS
 
 prefix, stock, images = sys.argv[1], yaml.safe_load(Path(sys.argv[2]).read_bytes()), sys.argv[3]

@@ -11,11 +11,10 @@ from statistics import fmean
 import pytest
 import torch
 
-from autoanchor_torch import load_boxes, write_anchors
+from autoanchor_torch import check_darknet, fit_darknet, load_boxes, write_anchors
 from autoanchor_torch.datasets.boxes import as_boxes
 from autoanchor_torch.models.anchors import ModelAnchors
 from autoanchor_torch.models.darknet_cfg import read_darknet_cfg, write_darknet_cfg
-from autoanchor_torch.tools.darknet import check_darknet, fit_darknet
 from tests.helpers import generate_sizes, run_python, write_file, write_image
 from tests.report_fixtures import write_dataset
 

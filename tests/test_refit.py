@@ -8,9 +8,9 @@ import pytest
 import torch
 
 import autoanchor_torch as at
-from autoanchor_torch.analysis import refit
-from autoanchor_torch.analysis.evaluation import Evaluation
-from autoanchor_torch.analysis.refit_objective import MIN_ANCHOR_STRIDES, finalize_anchors
+from autoanchor_torch.fitting import refit
+from autoanchor_torch.fitting.evaluation import Evaluation
+from autoanchor_torch.fitting.objective import MIN_ANCHOR_STRIDES, finalize_anchors
 from autoanchor_torch.ops.layers import COCO_ANCHORS
 from benchmarks.common import load_dataset, make_detector
 from tests.helpers import (

@@ -13,8 +13,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import autoanchor_torch as at
-from autoanchor_torch.analysis.hyperparameters import as_hyp, get_dataset_hyp
-from autoanchor_torch.analysis.report import FitReport
+from autoanchor_torch.diagnostics.report import FitReport
+from autoanchor_torch.fitting.hyperparameters import as_hyp, get_dataset_hyp
 from autoanchor_torch.ops.layers import COCO_ANCHORS
 from benchmarks.common import make_detector
 from tests.helpers import generate_matched_sizes, generate_sizes, make_dataset, score_pair, write_file
@@ -406,7 +406,7 @@ def test_check_fit_accepts_an_array_as_img_size_and_copies_its_input():
 
 
 def test_advice_runs_no_search_in_a_passing_check_anchors_or_for_resolved_labels(monkeypatch, log):
-    monkeypatch.setattr("autoanchor_torch.analysis.refit.run_search", None)
+    monkeypatch.setattr("autoanchor_torch.fitting.refit.run_search", None)
     at.check_anchors(make_dataset([[200, 10]] * 20), make_detector([[[9, 9]], [[40, 40]], [[200, 10]]]))
     assert re.search("Only 0% of the labels.*force=True", log.text)
     assert has_advice(at.check_fit(generate_sizes(99, low=3.5, high=30), COCO * 0.99), "autoanchor fit")

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 import autoanchor_torch as at
-from autoanchor_torch.tools.sweep import SweepRow, _select_count
+from autoanchor_torch.diagnostics.sweep import SweepRow, _select_count
 from tests.helpers import compute_resolved_fraction, generate_sizes
 
 

@@ -14,7 +14,7 @@ from PIL import Image
 
 import autoanchor_torch as at
 from autoanchor_torch import check_anchor_order, check_anchors, kmean_anchors
-from autoanchor_torch.analysis.evaluation import Evaluation
+from autoanchor_torch.fitting.evaluation import Evaluation
 from autoanchor_torch.models.head import Head
 from autoanchor_torch.yolov5 import autoanchor
 from benchmarks.common import get_pixel_sizes, load_dataset, make_detector

@@ -18,12 +18,16 @@ from torch import Tensor
 from .._constants import MIN_BPR
 from .._formatting import format_command, format_comparison
 from .._logging import logger
-from ..analysis.evaluation import Evaluation, FitProblem
-from ..analysis.hyperparameters import Hyp, as_hyp
-from ..analysis.plot import create_figure, plot_anchors, plot_sweep, save_crops
-from ..analysis.refit import warn_of_few_sizes, warn_of_small_labels
-from ..analysis.report import DISCARDED_ANCHORS, FitReport, check_fit, merge_reasons, recommend_input
 from ..datasets.boxes import Boxes, load_boxes
+from ..diagnostics.darknet import DarknetReport, check_darknet
+from ..diagnostics.plot import create_figure, plot_anchors, plot_sweep, save_crops
+from ..diagnostics.report import DISCARDED_ANCHORS, FitReport, check_fit, merge_reasons, recommend_input
+from ..diagnostics.sweep import sweep_anchors
+from ..fitting.darknet import fit_darknet
+from ..fitting.evaluation import Evaluation, FitProblem
+from ..fitting.hyperparameters import Hyp, as_hyp
+from ..fitting.model import fit_model
+from ..fitting.refit import warn_of_few_sizes, warn_of_small_labels
 from ..models.anchors import ModelAnchors
 from ..models.formats import FORMATS_WITH_STRIDES, format_anchors, round_anchors
 from ..models.io import is_writable, read_anchors, write_anchors
@@ -32,9 +36,6 @@ from ..ops.layers import COCO_ANCHORS, COCO_STRIDES, is_reversed_in_grid_units
 from ..ops.metrics import MatchRule
 from ..ops.scoring import score_anchors
 from ..ops.validation import as_strides, check_above, check_count
-from ..tools.darknet import DarknetReport, check_darknet, fit_darknet
-from ..tools.fit import fit_model
-from ..tools.sweep import sweep_anchors
 
 NEEDS_REFIT = 1
 

@@ -14,12 +14,12 @@ from torch import Tensor, nn
 from .._constants import MIN_BPR
 from .._formatting import as_numbers, format_pairs, format_yaml_block
 from .._logging import logger
-from ..analysis.evaluation import Evaluation, FitProblem, select_weights
-from ..analysis.hyperparameters import get_dataset_hyp
-from ..analysis.plot import plot_anchors
-from ..analysis.refit import refit_anchors, warn_of_few_sizes, warn_of_small_labels
-from ..analysis.report import FitReport
 from ..datasets.boxes import InputSize, as_boxes, check_input_size, load_boxes
+from ..diagnostics.plot import plot_anchors
+from ..diagnostics.report import FitReport
+from ..fitting.evaluation import Evaluation, FitProblem, select_weights
+from ..fitting.hyperparameters import get_dataset_hyp
+from ..fitting.refit import refit_anchors, warn_of_few_sizes, warn_of_small_labels
 from ..models.head import Head
 from ..ops.device import Device, limit_threads, resolve_device, select_search_device
 from ..ops.fit import fit_sizes

@@ -25,7 +25,7 @@ from ..ops.scoring import AnchorScores, compute_scores, count_matches, iterate_m
 from ..ops.validation import ArrayLike, Scales, as_scale_factors, as_weights, check_fraction
 from .augmentation import Targets, sample_targets
 from .hyperparameters import Hyp
-from .refit_objective import LABEL_BINS, LABEL_WEIGHT, RECALL_WEIGHT, WeightedSizes, build_training_sizes, scale_labels
+from .objective import LABEL_BINS, LABEL_WEIGHT, RECALL_WEIGHT, WeightedSizes, build_training_sizes, scale_labels
 
 MIN_CLASS_BOXES = 10
 MAX_UNRESOLVED = 0.05

@@ -1,23 +1,16 @@
-"""Check and fit for a darknet cfg. darknet assigns every box to its best anchor, so the metric is mean IoU."""
+"""The fit for a darknet cfg. darknet assigns every box to its best anchor, so the metric is mean IoU."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._constants import MIN_BPR
-from .._formatting import format_table
-from ..analysis.evaluation import select_weights
-from ..analysis.refit import MAX_DECIMALS, MAX_ROUNDING_LOSS
-from ..analysis.refit_objective import WeightedSizes, build_prior, mix_sizes
-from ..analysis.report import format_class_table, format_flagged_labels, join_paragraphs, labels_to_dicts
-from ..datasets.boxes import Boxes, as_boxes
+from ..datasets.boxes import as_boxes
 from ..models.anchors import DarknetHeads, ModelAnchors
-from ..models.formats import anchors_to_dict
 from ..models.io import Model, as_model
 from ..ops.device import Device, limit_threads, run_on_device, select_search_device, upload_boxes
 from ..ops.fit import run_search
@@ -25,105 +18,17 @@ from ..ops.histogram import MAX_BOX_SIDE, MIN_BOX_SIDE, BinTree, build_histogram
 from ..ops.layers import get_min_resolved_sides, sort_by_area
 from ..ops.metrics import MatchRule, iou_metric
 from ..ops.objective import SlotConstraints
-from ..ops.scoring import BLOCK_PAIRS, score_anchors
+from ..ops.scoring import score_anchors
 from ..ops.search import SearchConfig
 from ..ops.validation import ArrayLike, Scales, Sizes, as_scale_factors
-
-MIN_IOU_GAIN = 0.05
-"""The gain in mean IoU from a refit at which `check_darknet` fails."""
+from .evaluation import select_weights
+from .objective import WeightedSizes, build_prior, mix_sizes
+from .refit import MAX_DECIMALS, MAX_ROUNDING_LOSS
 
 _MIN_SECTION_STRIDES = 2.0  # darknet's maintainer advises over 30 px on stride 16, and over 60 px on stride 32
 _PRIOR_WEIGHT = 1e-4  # only decides anchors that no box needs
 _LABEL_BINS = 4096
 _UNUSED_SIDES = 1.0, 0.01  # pixels; not 0, whose logarithm is infinite if a mask later uses the anchor
-
-
-class ClassIou(NamedTuple):
-    boxes: int
-    mean_iou: float
-
-
-class Section(NamedTuple):
-    stride: float
-    mask: tuple[int, ...]
-    share: float  # the fraction of the boxes whose best anchor is in `mask`; overlapping masks sum to over 1
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class DarknetReport:
-    """The result of `check_darknet`.
-
-    Attributes:
-        fault: Why the anchors need a refit, or None if they pass.
-        mean_iou: The mean IoU of each box with its best anchor, counting 0 if that anchor is in no mask.
-        refit_iou: The `mean_iou` after a quick refit.
-        classes: The box count and mean IoU of each class.
-        sections: The stride, mask and best-match fraction of each section.
-        unassigned: Indices of the boxes whose best anchor is in no mask.
-        boxes: The labels.
-        heads: The cfg's anchors and masks.
-    """
-
-    fault: str | None
-    mean_iou: float
-    refit_iou: float
-    classes: dict[int, ClassIou]
-    sections: list[Section]
-    unassigned: Tensor
-    boxes: Boxes
-    heads: DarknetHeads
-
-    @property
-    def good(self) -> bool:
-        return self.fault is None
-
-    def get_flagged_labels(self) -> dict[str, Tensor]:
-        """Return the indices of the labels that need attention, by reason."""
-        return {"best anchor is in no mask": self.unassigned}
-
-    def advice(self, fit_command: str | None = None) -> list[str]:
-        """Return the verdict. `fit_command` is the command to suggest for a refit."""
-        if self.fault:
-            return [f"{self.fault}. Try `{fit_command or 'autoanchor fit DATA --model CFG'}`."]
-        return [f"Good fit: mean IoU is {self.mean_iou:.4f}, and a refit would reach {self.refit_iou:.4f}."]
-
-    def to_dict(self, fit_command: str | None = None) -> dict[str, Any]:
-        """Return what `autoanchor check --format json` prints."""
-        boxes, heads = self.boxes, self.heads
-        return {
-            **anchors_to_dict([heads.table[list(mask)] for mask in heads.masks], torch.tensor(heads.strides)),
-            "mean_iou": round(self.mean_iou, 6),
-            "refit_iou": round(self.refit_iou, 6),
-            "boxes": len(boxes),
-            "good": self.good,
-            "advice": self.advice(fit_command),
-            "classes": [
-                {"class": label, "name": boxes.names.get(label), "boxes": count, "mean_iou": round(iou, 6)}
-                for label, (count, iou) in self.classes.items()
-            ],
-            "layers": [
-                {"stride": stride, "mask": mask, "served": round(served, 6)} for stride, mask, served in self.sections
-            ],
-            "unmatched": labels_to_dicts(boxes, self.unassigned),
-            "problems": [problem._asdict() for problem in boxes.problems],
-        }
-
-    def to_text(self, limit: int | None = None, fit_command: str | None = None) -> str:
-        """Return what `autoanchor check` prints. It lists `limit` flagged labels: all for 0, and none for None."""
-        classes = {label: metrics._asdict() for label, metrics in self.classes.items()}
-        sections = [
-            (f"stride {stride:g}: mask = {','.join(map(str, mask))}", {"served": served})
-            for stride, mask, served in self.sections
-        ]
-        return join_paragraphs(
-            *self.advice(fit_command),
-            format_class_table(self.boxes, {"boxes": len(self.boxes), "mean_iou": self.mean_iou}, classes),
-            format_table("section", sections),
-            format_flagged_labels(self.boxes, self.get_flagged_labels(), limit),
-        )
-
-    def __repr__(self) -> str:
-        return self.to_text()
 
 
 @dataclass(frozen=True, eq=False)
@@ -145,53 +50,6 @@ class DarknetFit:
     def to_dict(self) -> dict[str, Any]:
         """Return the mean IoU, with that of the cfg's anchors under "before"."""
         return {"mean_iou": round(self.after, 6), "before": {"mean_iou": round(self.before, 6)}}
-
-
-@limit_threads()
-def check_darknet(boxes: Sizes, model: Model, *, device: Device | None = None) -> DarknetReport:
-    """Report how the anchors of a darknet cfg fit the labels.
-
-    Args:
-        boxes: `Boxes`, or (N, 2) pixels of the cfg's input.
-        model: The path of a cfg, or the result of `read_anchors` for one.
-        device: Where a quick refit searches, as in `fit_anchors`.
-
-    Returns:
-        A report that fails if at least 2% of the boxes have a best anchor that is in no mask, or if a quick refit would
-        raise mean IoU by at least 0.05.
-
-    Raises:
-        ValueError: If `model` is not a darknet cfg, or an argument has a wrong shape or value.
-    """
-    heads = _read_heads(model)
-    labels = as_boxes(boxes, heads.img_size)
-    blocks = labels.wh.split(BLOCK_PAIRS["cpu"] // len(heads.table))
-    ious, best = map(
-        torch.cat, zip(*(_compute_assigned_iou(heads.used, block, heads.table).max(1) for block in blocks))
-    )
-    fractions = best[ious > 0].bincount(minlength=len(heads.table)) / len(labels)
-    unassigned = torch.where(ious == 0)[0]
-    classes, group, counts = labels.cls.unique(return_inverse=True, return_counts=True)
-    means = group.bincount(ious.double()) / counts
-
-    fit, fault = fit_darknet(labels.wh, heads.as_model(), device=device, effort=1), None
-    if 1 - len(unassigned) / len(labels) <= MIN_BPR:
-        fault = f"{len(unassigned):,} of {len(labels):,} boxes are closest to an anchor that is in no section's mask"
-    elif fit.after - fit.before >= MIN_IOU_GAIN:
-        fault = f"A refit would raise mean IoU from {fit.before:.4f} to {fit.after:.4f}"
-    return DarknetReport(
-        fault=fault,
-        mean_iou=fit.before,
-        refit_iou=fit.after,
-        classes=dict(zip(classes.tolist(), map(ClassIou, counts.tolist(), means.tolist()))),
-        sections=[
-            Section(stride, mask, float(fractions[list(set(mask))].sum()))
-            for stride, mask in zip(heads.strides, heads.masks)
-        ],
-        unassigned=unassigned,
-        boxes=labels,
-        heads=heads,
-    )
 
 
 @limit_threads()
@@ -225,7 +83,7 @@ def fit_darknet(
     Raises:
         ValueError: If `model` is not a darknet cfg, or an argument has a wrong shape or value.
     """
-    heads = _read_heads(model)
+    heads = read_darknet_heads(model)
     labels, used = as_boxes(boxes, heads.img_size), heads.used
     if max(labels.input_size) != max(heads.img_size):  # so that writing the result to the cfg raises
         heads = replace(heads, img_size=(round(labels.input_size[0]), round(labels.input_size[1])))
@@ -233,7 +91,7 @@ def fit_darknet(
     config = SearchConfig(MatchRule.from_metric("iou"), len(used), seed, effort=effort)
 
     def compute_mean_iou(table: Tensor, weights: Tensor | None = box_weights, scales: Scales | None = scales) -> float:
-        metric = partial(_compute_assigned_iou, used)
+        metric = partial(compute_assigned_iou, used)
         return float(score_anchors(labels.wh, table, metric=metric, weights=weights, scales=scales).mean_best)
 
     def get_stride_range(index: int) -> tuple[float, float]:
@@ -281,7 +139,7 @@ def fit_darknet(
     return DarknetFit(new.as_model(), before, after, kept)
 
 
-def _compute_assigned_iou(used: list[int], wh: Tensor, table: Tensor) -> Tensor:
+def compute_assigned_iou(used: list[int], wh: Tensor, table: Tensor) -> Tensor:
     """Return the IoU (N, num) of each box with its best anchor, if that is `used`, and 0 for every other pair."""
     ious = iou_metric(wh, table)
     best = ious.argmax(1, keepdim=True)  # the first of a tie, as in darknet
@@ -289,7 +147,7 @@ def _compute_assigned_iou(used: list[int], wh: Tensor, table: Tensor) -> Tensor:
     return torch.zeros_like(ious).scatter_(1, best, ious.gather(1, best) * is_used)
 
 
-def _read_heads(model: Model) -> DarknetHeads:
+def read_darknet_heads(model: Model) -> DarknetHeads:
     heads = as_model(model).darknet
     if heads is None:
         raise ValueError("model must be a darknet .cfg, or the result of `read_anchors` for one")

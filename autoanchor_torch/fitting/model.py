@@ -8,9 +8,6 @@ import torch
 from torch import Tensor
 
 from .._constants import MIN_BPR
-from ..analysis.evaluation import Evaluation, FitProblem
-from ..analysis.hyperparameters import HypSource, as_hyp
-from ..analysis.refit import refit_anchors
 from ..datasets.boxes import InputSize, as_boxes
 from ..models.anchors import ModelAnchors
 from ..models.io import MODEL_TYPES, Model, as_model
@@ -21,6 +18,9 @@ from ..ops.metrics import MatchRule, Metric
 from ..ops.scoring import compute_scores
 from ..ops.search import SearchConfig
 from ..ops.validation import MAX_ANCHORS, ArrayLike, Scales, Sizes, as_anchors, as_strides, check_count
+from .evaluation import Evaluation, FitProblem
+from .hyperparameters import HypSource, as_hyp
+from .refit import refit_anchors
 
 ModelFit = AnchorFit
 

@@ -18,14 +18,7 @@ from .._constants import MIN_BPR
 from .._formatting import as_numbers, format_pairs, format_percent, format_table
 from .._logging import escape_control_characters
 from ..datasets.boxes import Boxes, InputSize, as_boxes
-from ..models.formats import anchors_to_dict
-from ..models.io import Model, as_model
-from ..ops.device import Device, limit_threads, resolve_device
-from ..ops.layers import get_default_strides, get_min_resolved_sides
-from ..ops.metrics import MAX_DECODED_RATIO, MIN_SIDE, TINY_SIDE, MatchRule
-from ..ops.scoring import AnchorScores, compute_group_scores, compute_scores, count_matches, iterate_matches
-from ..ops.validation import ArrayLike, Sizes
-from .augmentation import (
+from ..fitting.augmentation import (
     MAX_DROPPED,
     STAGES,
     Dropped,
@@ -37,10 +30,17 @@ from .augmentation import (
     passes_filter,
     sample_targets,
 )
-from .evaluation import MAX_UNRESOLVED, MIN_CLASS_BOXES, ClassCounts, Evaluation, FitProblem, index_classes
-from .hyperparameters import Hyp, HypSource, as_hyp
-from .refit import suggest_refit
-from .refit_objective import MIN_ANCHOR_STRIDES
+from ..fitting.evaluation import MAX_UNRESOLVED, MIN_CLASS_BOXES, ClassCounts, Evaluation, FitProblem, index_classes
+from ..fitting.hyperparameters import Hyp, HypSource, as_hyp
+from ..fitting.objective import MIN_ANCHOR_STRIDES
+from ..fitting.refit import suggest_refit
+from ..models.formats import anchors_to_dict
+from ..models.io import Model, as_model
+from ..ops.device import Device, limit_threads, resolve_device
+from ..ops.layers import get_default_strides, get_min_resolved_sides
+from ..ops.metrics import MAX_DECODED_RATIO, MIN_SIDE, TINY_SIDE, MatchRule
+from ..ops.scoring import AnchorScores, compute_group_scores, compute_scores, count_matches, iterate_matches
+from ..ops.validation import ArrayLike, Sizes
 
 DISCARDED_ANCHORS = (
     "`anchors:` in the hyperparameters makes the trainer discard the model's anchors: delete that key to keep them"

@@ -26,7 +26,7 @@ from ..ops.metrics import TINY_SIDE
 from ..ops.objective import SlotConstraints
 from ..ops.search import SearchConfig
 from .evaluation import MAX_UNRESOLVED, ClassCounts, Evaluation, FitProblem
-from .refit_objective import LABEL_WEIGHT, RECALL_WEIGHT, build_constraints, finalize_anchors
+from .objective import LABEL_WEIGHT, RECALL_WEIGHT, build_constraints, finalize_anchors
 
 MAX_DECIMALS = 3
 MAX_ROUNDING_LOSS = 2e-4

@@ -12,17 +12,17 @@ from torch import Tensor
 from .._constants import MIN_BPR
 from .._formatting import as_numbers, format_table
 from .._logging import track_progress
-from ..analysis.augmentation import measure_dropped
-from ..analysis.evaluation import FitProblem
-from ..analysis.hyperparameters import HypSource, as_hyp
-from ..analysis.refit import refit_anchors
-from ..analysis.report import P2_STRIDE, Recommendation, recommend_input, scores_to_dict
 from ..datasets.boxes import Boxes, as_boxes
+from ..fitting.augmentation import measure_dropped
+from ..fitting.evaluation import FitProblem
+from ..fitting.hyperparameters import HypSource, as_hyp
+from ..fitting.refit import refit_anchors
 from ..ops.device import Device, limit_threads, select_search_device
 from ..ops.layers import COCO_STRIDES
 from ..ops.metrics import MatchRule, Metric
 from ..ops.scoring import compute_scores
 from ..ops.validation import ArrayLike, Scales, Sizes, as_strides, check_above, check_count
+from .report import P2_STRIDE, Recommendation, recommend_input, scores_to_dict
 
 _MAX_DEFAULT_PER_LAYER = 6
 _IOU_TOLERANCE = 0.05

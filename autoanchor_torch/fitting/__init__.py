@@ -1,0 +1,1 @@
+"""The problem that anchors must solve for a trainer, its objective, and the refit."""
