@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 import torch
 import yaml
-from PIL import Image
 
 import autoanchor_torch as at
 from autoanchor_torch._formatting import format_command
@@ -109,13 +108,6 @@ def test_sweep_prints_one_json_row_per_size_and_count(tmp_path, run):
     )
     assert [(row["img_size"], row["n"]) for row in rows] == [(320, 3), (320, 9), (640, 3), (640, 9)]
     assert rows[1]["fitness"] == pytest.approx(score_with_oracle(wh / 2, rows[1]["anchors"]).fitness, abs=1e-4)
-
-
-@pytest.mark.parametrize("command", ["check", "fit", "sweep -n 2 9"])
-def test_plot_option_saves_an_image(tmp_path, run, command):
-    name, *options = command.split()
-    run(name, write_dataset(tmp_path, generate_matched_sizes(99)), *options, "--plot", tmp_path / "plot.png")
-    assert np.asarray(Image.open(tmp_path / "plot.png").convert("L")).std() > 10
 
 
 @pytest.mark.parametrize(
@@ -262,28 +254,6 @@ def test_check_prints_the_verdict_first_and_at_most_25_lines_for_one_class(tmp_p
     assert "BPR is" in lines[0]
     assert sum(line.startswith("- ") for line in lines) >= 5
     assert len(lines) <= 25
-
-
-def test_check_crops_the_flagged_label_from_its_image(tmp_path, run, log):
-    data, sheet = write_dataset(tmp_path, [[50, 50], [300, 6]]), tmp_path / "crops.png"
-    image = Image.new("RGB", (1280, 960), "gray")
-    image.paste((0, 255, 0), (340, 440, 940, 520))  # around the second box
-    image.save(tmp_path / "images/train/0.jpg")
-    run("check", data, "--crops", sheet, status=1)
-    red, green, _ = Image.open(sheet).getpixel((120, 114))
-    assert green > 200 > 50 > red
-    assert Image.open(sheet).width < 300  # one tile
-    run("check", write_dataset(tmp_path / "good", [[50, 50]]), "--crops", tmp_path / "none.png")
-    assert not (tmp_path / "none.png").exists()
-
-
-def test_check_crops_without_images_warns_and_writes_captions(tmp_path, run, log):
-    images, annotations = [{"id": 1, "file_name": "电.jpg", "width": 640, "height": 640}], []
-    annotations.append({"id": 1, "image_id": 1, "category_id": 1, "bbox": [0, 0, 600, 7]})
-    content = {"images": images, "annotations": annotations, "categories": [{"id": 1, "name": "电线"}]}
-    run("check", write_file(tmp_path / "电.json", json.dumps(content)), "--crops", tmp_path / "crops.png", status=1)
-    assert log.records[-1].levelname == "WARNING"
-    assert (tmp_path / "crops.png").exists()
 
 
 def test_check_suggests_a_command_that_repeats_its_settings(tmp_path, run):

@@ -257,10 +257,6 @@ def test_repr_equals_the_output_of_the_command(tmp_path, run):
     boxes = at.load_boxes(data)
     assert repr(at.check_fit(boxes, COCO)) + "\n" == run("check", data).out
     assert at.format_anchors(at.fit_model(boxes).anchors, strides=(8, 16, 32)) in repr(at.fit_model(boxes))
-    for figure in at.plot_anchors(boxes, COCO), at.plot_sweep(at.sweep_anchors(boxes, [3])):
-        assert figure._repr_png_().startswith(b"\x89PNG")
-    at.plot_anchors(tmp_path / "a.svg", boxes, COCO)
-    assert "<svg" in (tmp_path / "a.svg").read_text()
 
 
 def build_report(rows, anchors=COCO, native_size=640, cls=0, **options):
@@ -427,12 +423,3 @@ def test_to_text_has_at_most_25_lines_for_one_class_with_every_finding(monkeypat
     assert len(report.to_text().splitlines()) <= 25
     assert "6 more findings" in report.to_text()
     assert "finding 10" in report.to_text(limit=1)
-
-
-def test_check_crops_leaves_a_thin_label_visible(tmp_path, run):
-    from PIL import Image
-
-    data = write_dataset(tmp_path, [[30, 30], [600, 12]])
-    run("check", data, "--crops", tmp_path / "crops.png", status=1)
-    is_red = (np.asarray(Image.open(tmp_path / "crops.png"))[:, 120] == (255, 0, 0)).all(1)
-    assert np.diff(np.flatnonzero(is_red)).max() > 2

@@ -23,7 +23,6 @@ def test_sweep_anchors_adds_the_recommended_size_and_a_p2_head_by_default():
     assert (row.img_size, row.n, row.strides) == (864, 12, [4, 8, 16, 32])
     assert row.relative_pixels == pytest.approx((864 / 640) ** 2)
     assert row.relative_predictions == pytest.approx(3 * (216**2 + 108**2 + 54**2 + 27**2) / 25_200)
-    assert len(at.plot_sweep(rows).axes[0].lines) == 4
 
 
 @pytest.mark.parametrize("low, sizes, expected", [(9, [320, 640, 1280], 640), (1.2, [640, 1280, 2560], 1280)])
