@@ -1,5 +1,6 @@
 """Boxes, and the conversion of sizes and trainers' datasets to it."""
 
+import copy
 import json
 import math
 import pickle
@@ -114,10 +115,60 @@ def test_as_boxes_raises_for_normalized_sizes():
 def test_as_boxes_reads_a_path_and_returns_boxes_unchanged(tmp_path, caplog):
     boxes = as_boxes(write_yolo(tmp_path, ROWS), 1280)
     assert_sizes(boxes, np.multiply(SIZES, 2))
-    assert as_boxes(boxes) is as_boxes(boxes, (1280, 720)) is boxes
+    assert as_boxes(boxes) is as_boxes(boxes, 1280) is as_boxes(boxes, (1280, 1280)) is boxes
+    rectangular = as_boxes(boxes, (1280, 720))
+    assert as_boxes(rectangular, 1280) is rectangular
     assert not get_warnings(caplog)
-    assert as_boxes(boxes, 640) is boxes
-    assert len(get_warnings(caplog)) == 1
+
+
+@pytest.mark.parametrize("stretch", [False, True])
+@pytest.mark.parametrize("img_size", [1000, (640, 352), (300, 700)])
+def test_as_boxes_rescales_boxes_exactly_as_loading_does(tmp_path, caplog, img_size, stretch):
+    dataset = create_numbered_dataset([30, 0, 70], invalid=[3])
+    dataset.shapes[0] = 333, 777
+    coco = write_file(tmp_path / "coco.json", format_coco([1, 1, 9, 7], [3, 5, 91, 13]))
+    for source in dataset, coco, write_yolo(tmp_path, ROWS):
+        boxes = load_boxes(source, (640, 480), stretch=stretch)
+        expected = load_boxes(source, img_size, stretch=stretch)
+        caplog.clear()
+        rescaled = as_boxes(boxes, img_size)
+        assert all(torch.equal(getattr(rescaled, name), getattr(expected, name)) for name in PER_BOX_ATTRIBUTES)
+        assert (rescaled.input_size, rescaled.stretched) == (expected.input_size, stretch)
+        assert torch.equal(as_boxes(boxes.sample_labels(9), img_size).wh, expected.sample_labels(9).wh)
+        assert not get_warnings(caplog)
+
+
+def test_as_boxes_rescales_plain_sizes_by_the_ratio_of_the_long_sides():
+    boxes = as_boxes(as_boxes([[10, 20]], 320), (352, 640))
+    assert (boxes.wh.tolist(), boxes.input_size) == ([[20, 40]], (352, 640))
+
+
+@pytest.mark.parametrize("value", [[[1, 2, 3]], [[1], [2, 3]], [[0.1, 0.1]], [[math.nan, 5]], object()])
+def test_as_boxes_names_the_parameter_of_its_caller(value):
+    with pytest.raises((TypeError, ValueError), match=r"^samples "):
+        as_boxes(value, name="samples")
+
+
+@pytest.mark.parametrize("polygon_count, box_count", [(0, 3), (2, 2), (3, 2), (400, 600), (600, 400)])
+def test_has_polygons_follows_the_majority_of_the_labels(tmp_path, polygon_count, box_count):
+    dataset = create_numbered_dataset([polygon_count, 0, box_count - 1, 1])
+    assert not as_boxes(dataset).has_polygons
+    dataset.segments = [[np.ones((3, 2))] * polygon_count, [], [], []]
+    polygon_rows = "".join(f"{cls} .2 .4 .3 .4 .3 .6\n" for cls in range(polygon_count))
+    box_rows = "".join(f"{cls} .5 .5 .1 .1\n" for cls in range(box_count))
+    for source in dataset, write_yolo(tmp_path, polygon_rows, box_rows):
+        assert as_boxes(load_boxes(source), 320).has_polygons is (polygon_count > box_count)
+
+
+def test_source_dataset_is_kept_except_by_pickling_and_deep_copying():
+    dataset = create_numbered_dataset([5])
+    dataset.transform = lambda image: image  # cannot be pickled
+    boxes = load_boxes(dataset, single_cls=True)
+    for derived in boxes, as_boxes(boxes, 320), boxes.at_scale(2), boxes.sample_labels(2), copy.copy(boxes):
+        assert derived.source_dataset is dataset
+    assert pickle.loads(pickle.dumps(boxes)).source_dataset is copy.deepcopy(boxes).source_dataset is None
+    assert boxes.source_dataset is dataset
+    assert "transform" not in repr(boxes)
 
 
 def test_as_boxes_imports_no_file_format_library():
@@ -175,9 +226,9 @@ def test_load_boxes_gives_centres_and_images_in_every_format(tmp_path):
 def test_boxes_survive_pickling(tmp_path):
     for source in write_yolo(tmp_path, ROWS + "x"), create_numbered_dataset([2, 0, 3], invalid=[1]):
         boxes = as_boxes(source)
-        copy = pickle.loads(pickle.dumps(boxes))
-        assert all(torch.equal(getattr(copy, name), getattr(boxes, name)) for name in PER_BOX_ATTRIBUTES)
-        assert (copy.files, copy.problems) == (boxes.files, boxes.problems)
+        restored = pickle.loads(pickle.dumps(boxes))
+        assert all(torch.equal(getattr(restored, name), getattr(boxes, name)) for name in PER_BOX_ATTRIBUTES)
+        assert (restored.files, restored.problems) == (boxes.files, boxes.problems)
 
 
 @pytest.mark.parametrize("invalid", [(), range(0, 1000, 7)])

@@ -51,6 +51,7 @@ class Annotations:
     skipped: list[Problem]
     names: dict[int, str] = field(default_factory=dict)
     misread: list[Problem] = field(default_factory=list)  # kept, although trainers misread them
+    has_polygons: bool = False  # most boxes are in label files that yolov5 reads as polygons
 
     @property
     def problems(self) -> list[Problem]:

@@ -16,13 +16,19 @@ from torch.utils.data import Dataset
 from .._logging import logger
 from ..ops.validation import as_pixel_sizes, as_sizes, check_above
 from .annotations import Annotations, Problem, check_majority_valid, warn_of_skipped
-from .in_memory import TrainerLabels, get_image_sizes, is_trainer_dataset, read_torch_dataset, read_trainer_dataset
+from .in_memory import (
+    TrainerLabels,
+    get_image_sizes,
+    is_trainer_dataset,
+    read_torch_dataset,
+    read_trainer_dataset,
+    sample_indices,
+)
 
 InputSize = Union[float, Sequence[float]]
 """The network's input size in pixels: the long side, or (width, height)."""
 
 _DEFAULT_INPUT_SIZE = 640
-_GOLDEN_RATIO = (1 + 5**0.5) / 2
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,6 +42,8 @@ class Boxes:
         input_size: Width and height of the network's input in pixels.
         stretched: True if the images were stretched to `input_size`, False if they were letterboxed.
         input_row_count: For plain sizes of which some were skipped, the number of rows before that.
+        has_polygons: True if yolov5 would train most of the labels as polygons.
+        source_dataset: The trainer's dataset that was read, or None. It is not pickled or deep-copied.
     """
 
     wh: Tensor
@@ -46,6 +54,14 @@ class Boxes:
     _origin: Annotations | TrainerLabels | None = field(default=None, repr=False)  # None for plain sizes
     _subset: np.ndarray | None = field(default=None, repr=False)  # ascending indices into the origin; None for all
     input_row_count: int | None = field(default=None, repr=False)
+    has_polygons: bool = field(default=False, repr=False)
+    source_dataset: Any = field(default=None, repr=False)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "source_dataset": None}  # it may contain every decoded image
+
+    def __copy__(self) -> Boxes:
+        return replace(self)
 
     def __len__(self) -> int:
         return len(self.wh)
@@ -109,7 +125,7 @@ class Boxes:
         if self.shapes is None:
             return _to_float32(np.tile(self.input_size, (len(self if indices is None else indices), 1)))
         shapes = self.shapes.numpy() if indices is None else self.shapes.numpy().take(indices, 0)
-        return _to_float32(_resize_images(np.asfortranarray(shapes), self.input_size, self.stretched))
+        return _to_float32(_resize_images(shapes, self.input_size, self.stretched))
 
     def at_scale(self, factor: float) -> Boxes:
         """Return the same boxes in an input that is `factor` times as large."""
@@ -120,10 +136,7 @@ class Boxes:
         """Return a deterministic, evenly spaced sample of `max_count` boxes, or `self` if it has no more."""
         if len(self) <= max_count:
             return self
-        # One box from each interval. A constant step would alias with a dataset whose images all list the same objects.
-        bounds = np.arange(max_count + 1) * len(self) // max_count
-        jitter = np.arange(max_count) * _GOLDEN_RATIO % 1
-        indices = bounds[:-1] + (jitter * np.diff(bounds)).astype(np.intp)
+        indices = sample_indices(len(self), max_count)
         wh = np.stack([side[indices] for side in self.wh.numpy().T], 1)
         subset = indices if self._subset is None else self._subset[indices]
         return replace(self, wh=torch.from_numpy(wh), cls=_to_int64(self.cls.numpy()[indices]), _subset=subset)
@@ -174,10 +187,7 @@ def load_boxes(
     elif isinstance(path, Dataset):
         boxes = _convert_annotations(read_torch_dataset(path), img_size, stretch)
     else:
-        hint = ": pass its `dataset` attribute" if hasattr(path, "dataset") else ""
-        raise TypeError(
-            f"dataset must be a path or a torch Dataset, or have `shapes` and `labels`, got {type(path).__name__}{hint}"
-        )
+        raise _create_type_error(path, "path must be a path")
     if not len(boxes):
         raise ValueError("no boxes in the dataset")
     if single_cls:
@@ -186,13 +196,15 @@ def load_boxes(
     return boxes
 
 
-def as_boxes(value: Any, img_size: InputSize | None = None, *, allow_empty: bool = False) -> Boxes:
+def as_boxes(value: Any, img_size: InputSize | None = None, *, allow_empty: bool = False, name: str = "wh") -> Boxes:
     """Convert any supported description of a dataset to `Boxes`.
 
     Args:
         value: `Boxes`, any dataset that `load_boxes` reads, or (N, 2) widths and heights in pixels at `img_size`.
-        img_size: The network's input size in pixels, 640 by default. `Boxes` keep theirs, with a warning if it differs.
+        img_size: The network's input size in pixels, 640 by default. `Boxes` are rescaled to it, unless it is None or
+            a single number that equals their long side.
         allow_empty: Return empty `Boxes` instead of raising if an in-memory `value` has no valid box.
+        name: The caller's parameter for `value`, which errors name.
 
     Returns:
         The boxes. Rows of sizes with a NaN, infinite or negative side are skipped with a warning, and `Boxes.row - 1`
@@ -205,11 +217,7 @@ def as_boxes(value: Any, img_size: InputSize | None = None, *, allow_empty: bool
     input_size = _DEFAULT_INPUT_SIZE if img_size is None else img_size
     check_input_size(input_size, "img_size")
     if isinstance(value, Boxes):
-        boxes = value
-        if img_size is not None and max(value.input_size) != max(as_width_and_height(img_size)):
-            logger.warning(
-                f"the boxes were loaded at {max(value.input_size):g} px, not {img_size}: load them at that size"
-            )
+        boxes = value if img_size is None else _rescale_boxes(value, img_size)
     elif is_trainer_dataset(value):
         boxes = _convert_trainer_dataset(value, input_size, stretch=False)
         assert isinstance(boxes._origin, TrainerLabels)
@@ -217,11 +225,13 @@ def as_boxes(value: Any, img_size: InputSize | None = None, *, allow_empty: bool
     elif isinstance(value, Dataset):
         boxes = _convert_annotations(read_torch_dataset(value), input_size, stretch=False)
     elif isinstance(value, (Tensor, np.ndarray, list, tuple)) or hasattr(value, "wh"):
-        boxes = _convert_sizes(value, input_size)
-    else:
+        boxes = _convert_sizes(value, input_size, name)
+    elif isinstance(value, (str, os.PathLike, Annotations)):
         boxes = load_boxes(value, input_size)
+    else:
+        raise _create_type_error(value, f"{name} must be Boxes, (N, 2) sizes, a path")
     if not len(boxes) and not allow_empty:
-        raise ValueError("the dataset has no labels" if boxes._origin else "wh contains no valid boxes")
+        raise ValueError("the dataset has no labels" if boxes._origin else f"{name} contains no valid boxes")
     return boxes
 
 
@@ -238,15 +248,39 @@ def check_input_size(size: InputSize, name: str) -> None:
         check_above(side, name, 0)
 
 
-def _convert_sizes(value: Any, img_size: InputSize) -> Boxes:
-    wh, subset, row_count = as_sizes(value).float().cpu(), None, None
+def _create_type_error(value: Any, requirement: str) -> TypeError:
+    message = f"{requirement} or a torch Dataset, or have `shapes` and `labels`, got {type(value).__name__}"
+    if hasattr(value, "dataset"):
+        message += ": pass its `dataset` attribute"
+    return TypeError(message)
+
+
+def _rescale_boxes(boxes: Boxes, img_size: InputSize) -> Boxes:
+    """Return `boxes` as if they had been loaded at `img_size`."""
+    input_size = as_width_and_height(img_size)
+    is_same_long_side = np.ndim(img_size) == 0 and max(input_size) == max(boxes.input_size)
+    if is_same_long_side or input_size == boxes.input_size:
+        return boxes
+    origin = boxes._origin
+    if origin is None:
+        return replace(boxes, wh=boxes.wh * (max(input_size) / max(boxes.input_size)), input_size=input_size)
+    # Scaling `wh` would round twice, which moves boxes across thresholds such as 2 px.
+    sizes = origin.sizes if boxes._subset is None else origin.sizes[boxes._subset]
+    wh = _convert_to_pixels(sizes, boxes._images, _resize_images(origin.image_sizes, input_size, boxes.stretched))
+    return replace(boxes, wh=wh, input_size=input_size)
+
+
+def _convert_sizes(value: Any, img_size: InputSize, name: str) -> Boxes:
+    wh = as_sizes(value, name).float().cpu()
+    subset = row_count = None
     sides = wh.numpy()
     if not (sides.min(initial=0) >= 0 and sides.max(initial=0) < np.inf):
         subset = np.flatnonzero(((sides >= 0) & (sides < np.inf)).all(1))
         _log_skipped_count(len(wh) - len(subset), len(subset), "boxes with a NaN, infinite or negative side")
-        wh, row_count = torch.from_numpy(sides[subset]), len(wh)
+        row_count = len(wh)
+        wh = torch.from_numpy(sides[subset])
     if len(wh):
-        as_pixel_sizes(wh)
+        as_pixel_sizes(wh, name)
     return Boxes(
         wh,
         _to_int64(np.zeros(len(wh), np.int64)),
@@ -259,18 +293,39 @@ def _convert_sizes(value: Any, img_size: InputSize) -> Boxes:
 
 def _convert_trainer_dataset(dataset: Any, img_size: InputSize, stretch: bool) -> Boxes:
     image_sizes = get_image_sizes(dataset)
-    resized_sizes = _resize_images(np.asfortranarray(image_sizes), img_size, stretch)
+    resized_sizes = _resize_images(image_sizes, img_size, stretch)
     sides, cls, subset, origin = read_trainer_dataset(dataset, image_sizes, resized_sizes)
-    # `wh` is a transposed view, because scoring reads each side contiguously.
-    return Boxes(torch.from_numpy(sides.T), _to_int64(cls), {}, as_width_and_height(img_size), stretch, origin, subset)
+    return Boxes(
+        wh=torch.from_numpy(sides.T),  # a transposed view, because scoring reads each side contiguously
+        cls=_to_int64(cls),
+        names={},
+        input_size=as_width_and_height(img_size),
+        stretched=stretch,
+        has_polygons=origin.has_polygons,
+        source_dataset=dataset,
+        _origin=origin,
+        _subset=subset,
+    )
 
 
 def _convert_annotations(annotations: Annotations, img_size: InputSize, stretch: bool) -> Boxes:
-    resized_sizes = _resize_images(annotations.image_sizes.astype(np.float64), img_size, stretch)
-    wh = np.empty(annotations.sizes.shape, np.float32)
-    np.multiply(annotations.sizes, resized_sizes.take(annotations.image, 0), out=wh)
-    cls, input_size = _to_int64(annotations.cls), as_width_and_height(img_size)
-    return Boxes(torch.from_numpy(wh), cls, annotations.names, input_size, stretch, annotations)
+    resized_sizes = _resize_images(annotations.image_sizes, img_size, stretch)
+    return Boxes(
+        wh=_convert_to_pixels(annotations.sizes, annotations.image, resized_sizes),
+        cls=_to_int64(annotations.cls),
+        names=annotations.names,
+        input_size=as_width_and_height(img_size),
+        stretched=stretch,
+        has_polygons=annotations.has_polygons,
+        _origin=annotations,
+    )
+
+
+def _convert_to_pixels(sizes: np.ndarray, images: np.ndarray, resized_sizes: np.ndarray) -> Tensor:
+    """Multiply the normalized `sizes` (N, 2) by the `resized_sizes` (M, 2) of their `images` (N,)."""
+    wh = np.empty(sizes.shape, np.float32)
+    np.multiply(sizes, np.ascontiguousarray(resized_sizes).take(images, 0), out=wh)
+    return torch.from_numpy(wh)
 
 
 def _resize_images(image_sizes: np.ndarray, img_size: InputSize, stretch: bool) -> np.ndarray:
@@ -278,6 +333,7 @@ def _resize_images(image_sizes: np.ndarray, img_size: InputSize, stretch: bool) 
     width, height = as_width_and_height(img_size)
     if stretch:
         return np.broadcast_to([width, height], image_sizes.shape)
+    image_sizes = np.asfortranarray(image_sizes, np.float64)
     # Letterboxing preserves the aspect ratio, so the side that exceeds the input more determines the scale.
     with np.errstate(divide="ignore", invalid="ignore"):
         return image_sizes * width / np.maximum(image_sizes[:, 0], image_sizes[:, 1] * (width / height))[:, None]

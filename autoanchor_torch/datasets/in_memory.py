@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sized
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -19,6 +19,8 @@ from .annotations import Annotations, Problem, check_majority_valid, clip_boxes_
 
 # Concatenation dominates the time on a large dataset, and is fastest while a block's arrays stay in the CPU cache.
 _IMAGES_PER_BLOCK = 1024
+_MAX_POLYGON_SAMPLES = 255
+_GOLDEN_RATIO = (1 + 5**0.5) / 2
 _ROTATED_COLUMN_COUNT = 9  # yolov5_obb: a class and four corners in pixels
 _ITEM_LAYOUT = (
     'Each item must be (image, {"boxes": (K, 4) xyxy in pixels, "labels": (K,) integers}). Wrap a torchvision dataset '
@@ -33,12 +35,14 @@ class TrainerLabels:
     No per-label index is stored: computing one takes as long as checking the anchors.
     """
 
+    sizes: np.ndarray  # (N, 2) width and height, normalized by the image size
     centres: np.ndarray  # (N, 2) x and y, normalized by the image size
     offsets: np.ndarray  # (M + 1,) index of each image's first label
     image_sizes: np.ndarray  # (M, 2)
     invalid: np.ndarray  # indices of the labels that are skipped
     label_paths: Any  # (M,) or None
     image_paths: Any  # (M,) or None
+    has_polygons: bool
 
     @cached_property
     def image_file(self) -> np.ndarray:
@@ -98,7 +102,8 @@ def read_trainer_dataset(
     lengths = list(map(len, labels))
     counts = np.fromiter(lengths, np.intp, len(lengths))
     offsets = np.concatenate([[0], counts.cumsum()])
-    (sides, centres), cls = np.empty((2, 2, offsets[-1]), np.float32), np.empty(offsets[-1], np.int64)
+    sides, normalized_sides, centres = np.empty((3, 2, offsets[-1]), np.float32)
+    cls = np.empty(offsets[-1], np.int64)
     oversized_count, all_valid = 0, True
     for start in track_progress(range(0, len(labels), _IMAGES_PER_BLOCK), "Gathering labels", " blocks"):
         images = slice(start, min(start + _IMAGES_PER_BLOCK, len(labels)))
@@ -108,12 +113,12 @@ def read_trainer_dataset(
         rows = _concatenate_rows(list(compress(labels[images], lengths[images])), block.stop - block.start)
         if rows.shape[1] == _ROTATED_COLUMN_COUNT and rows[:, 1:].max() > 2:
             rows = _convert_rotated_rows(rows, image_sizes[images].repeat(counts[images], 0))
-        block_sides = sides[:, block]
+        block_sides = normalized_sides[:, block]
         with np.errstate(invalid="ignore"):
             cls[block], centres[:, block], block_sides[:] = rows[:, 0], rows.T[1:3], rows.T[3:5]
         if not block_sides.max() <= 2:
             oversized_count += int(np.count_nonzero(np.maximum(*block_sides) > 2))
-        block_sides *= resized_sizes[images].T.repeat(counts[images], 1)
+        block_sides = np.multiply(block_sides, resized_sizes[images].T.repeat(counts[images], 1), out=sides[:, block])
         all_valid &= block_sides.min() > 0 and block_sides.max() < np.inf
     if 2 * oversized_count > len(cls):
         raise ValueError(
@@ -125,14 +130,43 @@ def read_trainer_dataset(
         valid = ((sides > 0) & (sides < np.inf)).all(0)
         indices, invalid = np.flatnonzero(valid), np.flatnonzero(~valid)
         sides, cls = sides.take(indices, 1), cls[indices]
-    paths = _get_paths(dataset, "label_files"), _get_paths(dataset, "im_files", "img_files")
-    return sides, cls, indices, TrainerLabels(centres.T, offsets, image_sizes, invalid, *paths)
+    origin = TrainerLabels(
+        sizes=normalized_sides.T,
+        centres=centres.T,
+        offsets=offsets,
+        image_sizes=image_sizes,
+        invalid=invalid,
+        label_paths=_get_per_image_attribute(dataset, "label_files"),
+        image_paths=_get_per_image_attribute(dataset, "im_files", "img_files"),
+        has_polygons=_has_polygons(dataset, offsets),
+    )
+    return sides, cls, indices, origin
 
 
-def _get_paths(dataset: Any, *attributes: str) -> Any:
+def sample_indices(count: int, sample_count: int) -> np.ndarray:
+    """Return `sample_count` ascending, evenly spaced indices below `count`, which is at least as large."""
+    # One index from each interval. A constant step would alias with a dataset whose images all list the same objects.
+    bounds = np.arange(sample_count + 1) * count // sample_count
+    jitter = np.arange(sample_count) * _GOLDEN_RATIO % 1
+    return bounds[:-1] + (jitter * np.diff(bounds)).astype(np.intp)
+
+
+def _has_polygons(dataset: Any, offsets: np.ndarray) -> bool:
+    """Return whether most of a sample of the labels are in images that have `segments`."""
+    segments = _get_per_image_attribute(dataset, "segments")
+    label_count = offsets[-1]
+    if segments is None or not label_count:
+        return False
+    labels = sample_indices(label_count, min(label_count, _MAX_POLYGON_SAMPLES))
+    images = (offsets.searchsorted(labels, "right") - 1).tolist()
+    polygon_images = [image for image in images if segments[image] is not None and len(segments[image])]
+    return 2 * len(polygon_images) > len(images)
+
+
+def _get_per_image_attribute(dataset: Any, *attributes: str) -> Any:
     """Return the first of `attributes` that has one entry per image, or None."""
     candidates = (getattr(dataset, attribute, None) for attribute in attributes)
-    return next((paths for paths in candidates if paths is not None and len(paths) == len(dataset.labels)), None)
+    return next((value for value in candidates if isinstance(value, Sized) and len(value) == len(dataset.labels)), None)
 
 
 def _convert_rotated_rows(rows: np.ndarray, image_sizes: np.ndarray) -> np.ndarray:

@@ -274,6 +274,7 @@ def read_yolo(files: YoloFiles, data_format: str | None, pose_column_count: int 
         files=[label for label, read in zip(labels, was_read.tolist()) if label and read],
         skipped=[*files.missing, *unreadable.values(), *converter.skipped],
         misread=converter.misread,
+        has_polygons=converter.has_polygons,
     )
 
 

@@ -64,6 +64,7 @@ class RowConverter:
         self._files, self._data_format, self._pose_column_count = files, data_format, pose_column_count
         self.skipped: list[Problem] = []
         self.misread: list[Problem] = []
+        self.has_polygons = False
 
     def convert_rows(self, batches: Sequence[ParsedRows]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Return the valid rows in order: class, x, y, width and height (N, 5), image index (N,) and line (N,)."""
@@ -106,7 +107,9 @@ class RowConverter:
         self._skip_rows(keys[duplicates[valid[duplicates]]], "the row is a duplicate of an earlier one")
         valid[duplicates] = False
         table, keys = table.compress(valid, 0), keys[valid]
-        misread_keys = np.intersect1d(box_keys[has_polygon[box_keys >> 32]], keys[has_polygon[keys >> 32]])
+        polygon_keys = keys[has_polygon[keys >> 32]]
+        self.has_polygons = 2 * len(polygon_keys) > len(keys)
+        misread_keys = np.intersect1d(box_keys[has_polygon[box_keys >> 32]], polygon_keys)
         reason = "the row is a box in a file with polygons, so yolov5 parses it as a polygon and trains on a wrong box"
         self.misread = [self._create_problem(key, reason) for key in misread_keys.tolist()]
         return table, (keys >> 32).astype(np.int32), (keys & _LINE_MASK).astype(np.int32)

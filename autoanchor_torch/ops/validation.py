@@ -32,22 +32,22 @@ Sizes = Union[ArrayLike, HasSizes]
 """Widths and heights (N, 2), or the `Boxes` that contain them."""
 
 
-def as_sizes(value: Sizes) -> Tensor:
-    """Convert `value` to an (N, 2) tensor of widths and heights."""
-    sizes = _as_tensor(getattr(value, "wh", value), "wh")
+def as_sizes(value: Sizes, name: str = "wh") -> Tensor:
+    """Convert `value` to an (N, 2) tensor of widths and heights. Errors call it `name`."""
+    sizes = _as_tensor(getattr(value, "wh", value), name)
     if sizes.shape[1:] != (2,):
-        raise ValueError(f"wh must have shape (N, 2), got {tuple(sizes.shape)}")
+        raise ValueError(f"{name} must have shape (N, 2), got {tuple(sizes.shape)}")
     return sizes
 
 
-def as_pixel_sizes(value: Sizes) -> Tensor:
+def as_pixel_sizes(value: Sizes, name: str = "wh") -> Tensor:
     """Like `as_sizes`, but reject empty input and normalized sizes."""
-    sizes = as_sizes(value)
+    sizes = as_sizes(value, name)
     if not len(sizes):
-        raise ValueError("wh contains no boxes")
+        raise ValueError(f"{name} contains no boxes")
     if not any(part.float().nan_to_num(posinf=0.0).max() > 1 for part in (sizes[:1000], sizes)):
         raise ValueError(
-            "wh must be in pixels, but no side is above 1: multiply normalized sizes by the image's size in the "
+            f"{name} must be in pixels, but no side is above 1: multiply normalized sizes by the image's size in the "
             "network's input"
         )
     return sizes
