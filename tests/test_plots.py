@@ -1,15 +1,44 @@
 """The anchor plot, the sweep plot and the contact sheet."""
 
 import json
+import os
+import signal
+import subprocess
+import sys
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 
 import autoanchor_torch as at
-from autoanchor_torch.ops.layers import COCO_ANCHORS
-from tests.helpers import generate_matched_sizes, write_file
+from autoanchor_torch.datasets.boxes import as_boxes
+from autoanchor_torch.diagnostics import background_plot
+from autoanchor_torch.diagnostics.background_plot import save_plot_in_background, wait_for_plot
+from autoanchor_torch.ops.layers import COCO_ANCHORS, make_placeholders
+from tests.helpers import ROOT, generate_matched_sizes, generate_sizes, run_python, score_with_oracle, write_file
 from tests.report_fixtures import write_dataset
+
+COCO = at.ModelAnchors(torch.tensor(COCO_ANCHORS).float(), torch.tensor([8.0, 16.0, 32.0]))
+BOXES = as_boxes(generate_sizes(200, low=1))
+TRAINER_PROLOGUE = """
+import os, signal, sys, time, torch
+from autoanchor_torch import ModelAnchors
+from autoanchor_torch.datasets.boxes import as_boxes
+from autoanchor_torch.diagnostics.background_plot import save_plot_in_background
+os.chdir(sys.argv[1])
+def start_plot():
+    save_plot_in_background(as_boxes([[9, 9]]), ModelAnchors(torch.full((1, 1, 2), 8.0)), None, 4, "anchors.png")
+"""
+posix_only = pytest.mark.skipif(os.name != "posix", reason="needs fork and process groups")
+
+
+def get_legend(axes):
+    return [text.get_text() for text in axes.get_legend().get_texts()]
+
+
+def get_warnings(log):
+    return [record.getMessage() for record in log.records if record.levelname == "WARNING"]
 
 
 @pytest.mark.parametrize("command", ["check", "fit", "sweep -n 2 9"])
@@ -54,3 +83,120 @@ def test_plots_render_in_a_notebook_and_take_a_leading_path(tmp_path):
         assert figure._repr_png_().startswith(b"\x89PNG")
     at.plot_anchors(tmp_path / "a.svg", boxes, COCO_ANCHORS)
     assert "<svg" in (tmp_path / "a.svg").read_text()
+
+
+# The anchor plot
+
+
+@pytest.mark.parametrize("thr", [2.5, 4.0])
+def test_plot_anchors_shows_the_scores_of_the_oracle(thr):
+    wh = torch.cat([BOXES.wh, torch.tensor([[0.0, 5.0], [1.0, 1.0]])])
+    expected = score_with_oracle(wh, COCO.anchors, thr)
+    axes = at.plot_anchors(wh, COCO, thr=thr).axes[0]
+    assert axes.get_title() == f"Anchors: fitness {expected.fitness:.4f}, BPR {expected.bpr:.4f}"
+    assert len(axes.collections[-1].get_offsets()) == round(len(wh) * (1 - expected.bpr))
+
+
+def test_plot_anchors_names_strides_sizes_and_limits():
+    reversed_model = at.ModelAnchors(COCO.anchors.flip(0), COCO.strides.flip(0))
+    for axes in at.plot_anchors(as_boxes(BOXES.wh, (416, 320)), reversed_model, reversed_model.anchors).axes[:2]:
+        assert get_legend(axes)[0] == "stride 8: 10×13, 16×30, 33×23"
+        assert [text.get_text() for text in axes.texts] == ["2 px limit", "image size 416×320"]
+
+
+def test_plot_anchors_states_no_assumption_as_a_fact():
+    axes = at.plot_anchors(BOXES.wh, COCO_ANCHORS).axes[0]
+    assert get_legend(axes)[0].startswith("stride 8 (assumed): ")
+    assert [text.get_text() for text in axes.texts] == ["2 px limit"]
+    assert get_legend(at.plot_anchors(BOXES, [[2.54, 30.4]]).axes[0])[0] == "anchors: 2.5×30"
+
+
+def test_plot_anchors_outlines_the_union_of_a_layers_regions():
+    _, _, vertical, horizontal, _ = at.plot_anchors(BOXES, [[20, 20], [40, 40]], thr=2).axes[0].collections
+    segments = np.array([*vertical.get_segments(), *horizontal.get_segments()])
+    assert np.abs(np.diff(segments, axis=1)).sum() == 4 * (80 - 10)  # no edge inside the union
+    assert (segments.min(), segments.max()) == (10, 80)
+
+
+def test_plot_anchors_draws_no_placeholders():
+    assert at.plot_anchors(BOXES, COCO, make_placeholders(3, 3)).axes[0].get_title().startswith("Anchors: ")
+    assert at.plot_anchors(BOXES, make_placeholders(3, 3)).axes[0].get_title() == "The anchors are placeholders"
+
+
+# The plot in the background
+
+
+def test_save_plot_in_background_saves_the_figure_of_plot_anchors(tmp_path):
+    save_plot_in_background(BOXES, COCO, COCO, 3.0, tmp_path / "电 $a$.png")
+    at.plot_anchors(BOXES, COCO, COCO, 3.0, path=tmp_path / "expected.png")
+    wait_for_plot()
+    assert np.array_equal(Image.open(tmp_path / "电 $a$.png"), Image.open(tmp_path / "expected.png"))
+    assert len(list(tmp_path.iterdir())) == 2
+
+
+@pytest.mark.parametrize(
+    "program, status",
+    [
+        ("start_plot(); os.chdir('..'); sys.exit(3)", 3),
+        ("start_plot(); raise RuntimeError", 1),
+        pytest.param("start_plot(); os.killpg(0, signal.SIGINT); time.sleep(60)", -signal.SIGINT, marks=posix_only),
+        pytest.param(
+            "start_plot(); loader = iter(torch.utils.data.DataLoader(range(9), num_workers=1, "
+            "multiprocessing_context='fork')); next(loader); os.fork() and os.wait()",
+            0,
+            marks=posix_only,
+        ),
+        pytest.param(
+            "torch.multiprocessing.get_context('fork').Process(target=start_plot).start()", 0, marks=posix_only
+        ),
+    ],
+    ids=["chdir and exit", "exception", "ctrl-c", "forked workers", "trainer in a worker"],
+)
+def test_background_plot_exists_when_the_process_has_exited(tmp_path, program, status):
+    output = run_python("-c", TRAINER_PROLOGUE + program, tmp_path, status=status, cwd=ROOT, start_new_session=True)
+    assert "not saved" not in output
+    assert os.listdir(tmp_path) == ["anchors.png"]
+    Image.open(tmp_path / "anchors.png").load()
+
+
+def test_background_plot_imports_no_torch():
+    program = "import sys, autoanchor_torch.diagnostics.anchor_figure; print('torch' in sys.modules)"
+    assert run_python("-c", program, cwd=ROOT).strip() == "False"
+
+
+def test_background_plot_warns_if_it_cannot_write(tmp_path, log):
+    (tmp_path / "anchors.png").mkdir()
+    save_plot_in_background(BOXES, COCO, None, 4.0, tmp_path / "anchors.png")
+    wait_for_plot()
+    (warning,) = get_warnings(log)
+    assert "anchors.png was not saved" in warning
+    assert "Error" in warning
+    assert os.listdir(tmp_path) == ["anchors.png"]
+
+
+@pytest.mark.parametrize(
+    "target, name, value, cause",
+    [(background_plot, "_TIMEOUT_SECONDS", 0, "timeout"), (sys, "executable", "missing-python", "FileNotFoundError")],
+)
+def test_background_plot_warns_if_the_child_does_not_run(tmp_path, monkeypatch, log, target, name, value, cause):
+    monkeypatch.setattr(target, name, value)
+    save_plot_in_background(BOXES, COCO, None, 4.0, tmp_path / "anchors.png")
+    wait_for_plot()
+    (warning,) = get_warnings(log)
+    assert cause in warning
+
+
+def test_background_plot_does_nothing_without_matplotlib(tmp_path, monkeypatch, log):
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    save_plot_in_background(BOXES, COCO, None, 4.0, tmp_path / "anchors.png")
+    wait_for_plot()
+    assert not os.listdir(tmp_path)
+    assert not log.records
+
+
+def test_background_plot_starts_no_process_in_a_frozen_application(tmp_path, monkeypatch):
+    at.plot_anchors(BOXES, COCO)  # matplotlib may start a process to list the fonts
+    monkeypatch.setattr(sys, "frozen", True, raising=False)
+    monkeypatch.delattr(subprocess, "Popen")
+    save_plot_in_background(BOXES, COCO, None, 4.0, tmp_path / "anchors.png")
+    assert os.listdir(tmp_path) == ["anchors.png"]

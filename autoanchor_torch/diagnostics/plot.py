@@ -6,7 +6,8 @@ import io
 import os
 import textwrap
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial, wraps
+from dataclasses import replace
+from functools import wraps
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -15,17 +16,17 @@ from torch import Tensor
 
 from .._logging import logger
 from ..datasets.boxes import Boxes, as_boxes
+from ..models.anchors import ModelAnchors
 from ..models.io import Model, as_model
-from ..ops.metrics import MatchRule
-from ..ops.scoring import compute_scores, count_matches
-from ..ops.validation import Sizes
+from ..ops.metrics import MIN_SIDE
+from ..ops.validation import Sizes, check_above
+from .anchor_figure import AnchorPlot, Layers, draw_anchor_plot
+from .anchor_figure import create_figure as create_figure
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
     from PIL.Image import Image
 
-_LAYER_COLORS = "#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9"
-_MAX_MARKERS = 5000
 _SHEET_COLUMNS = 6
 _TILE_SIDE, _TILE_MARGIN, _CAPTION_HEIGHT, _MIN_CROP_SIDE = 224, 8, 72, 32  # pixels
 _CAPTION_COLUMNS = 36  # characters of Pillow's default font
@@ -47,12 +48,12 @@ def _accept_leading_path(plot: Callable[..., Figure]) -> Callable[..., Figure]:
 def plot_anchors(
     wh: Sizes, anchors: Model, old_anchors: Model | None = None, thr: float = 4.0, *, path: Any = None
 ) -> Figure:
-    """Plot the density of the box sizes, the region that each anchor matches, and the unmatched boxes.
+    """Plot the density of the box sizes, the region that each layer matches, and the unmatched boxes.
 
     Args:
         wh: `Boxes`, or (N, 2) pixels.
         anchors: A model, or (layers, per layer, 2) or (n, 2) pixels.
-        old_anchors: Anchors for a second panel, to compare with.
+        old_anchors: Anchors for a second panel, to compare with. Placeholders get none.
         thr: A pair matches if its score is above 1 / `thr`.
         path: A path or binary file to save the figure to. It may also be passed before `wh`.
 
@@ -63,28 +64,12 @@ def plot_anchors(
         ImportError: If matplotlib is not installed.
         ValueError: If an argument has a wrong shape or value.
     """
-    boxes = as_boxes(wh).wh
-    boxes = boxes[(boxes > 0).all(1)]
-    models = {"Anchors": anchors} if old_anchors is None else {"Before": old_anchors, "After": anchors}
-    panels = {title: as_model(layers).anchors for title, layers in models.items()}
-    sizes = torch.cat([boxes, *(layers.reshape(-1, 2) for layers in panels.values())])
-    sizes = sizes[(sizes > 0) & sizes.isfinite()]
-    edges = np.geomspace(max(float(sizes.min()), 0.1) / 1.5, float(sizes.max()) * 1.5, 81)
-    density = np.histogramdd(boxes.numpy(), bins=[edges, edges])[0].T
-
-    figure = create_figure(5.2 * len(panels) + 0.8, 5.8)
-    row = figure.subplots(1, len(panels), sharey=True, squeeze=False)[0]
-    for axes, (title, layers) in zip(row, panels.items()):
-        mesh = axes.pcolormesh(
-            edges, edges, np.ma.masked_equal(density, 0), cmap="Greys", norm="log", vmin=0.3, rasterized=True
-        )
-        _draw_anchors(axes, title, boxes, layers, MatchRule.from_metric("ratio", thr))
-        axes.set(xscale="log", yscale="log", xlim=edges[[0, -1]], ylim=edges[[0, -1]], xlabel="width (px)")
-        for axis in axes.xaxis, axes.yaxis:
-            axis.set_major_formatter("{x:g}")
-            axis.set_minor_formatter("")
-    row[0].set_ylabel("height (px)")
-    figure.colorbar(mesh, ax=row, label="boxes", shrink=0.7)
+    check_above(thr, "thr", 1)
+    old_model = None if old_anchors is None else as_model(old_anchors)
+    plot = prepare_anchor_plot(as_boxes(wh), as_model(anchors), old_model, thr)
+    if isinstance(wh, (Tensor, np.ndarray, list, tuple)):  # plain sizes do not specify the image size
+        plot = plot._replace(input_size=None)
+    figure = draw_anchor_plot(plot)
     if path is not None:
         figure.savefig(path)
     return figure
@@ -162,15 +147,35 @@ def save_crops(boxes: Boxes, reasons: Mapping[int, Sequence[str]], path: str) ->
         logger.warning(f"the images of {unreadable_count} of them are missing or unreadable")
 
 
-def create_figure(width: float, height: float) -> Figure:
-    """Return a figure of this size in inches, which needs no display and does not change pyplot's state."""
-    try:
-        from matplotlib.figure import Figure
-    except ImportError as error:
-        raise ImportError("plots need matplotlib: pip install matplotlib") from error
-    figure = Figure((width, height), dpi=110, layout="constrained")
-    vars(figure)["_repr_png_"] = partial(_render_png, figure)  # IPython has no formatter until pyplot is used
-    return figure
+def prepare_anchor_plot(
+    boxes: Boxes, anchors: ModelAnchors, old_anchors: ModelAnchors | None, thr: float
+) -> AnchorPlot:
+    """Return the content of the anchor plot, without tensors. `old_anchors` that are placeholders get no panel."""
+    panels = {"Anchors": _name_layers(anchors)}
+    if old_anchors is not None and not old_anchors.placeholders:
+        if old_anchors.strides is None and len(old_anchors.anchors) == len(anchors.anchors):
+            old_anchors = replace(old_anchors, strides=anchors.strides)
+        panels = {"Before": _name_layers(old_anchors), "After": panels["Anchors"]}
+    return AnchorPlot(boxes.wh.numpy(force=True), panels, float(thr), MIN_SIDE, boxes.input_size)
+
+
+def _name_layers(model: ModelAnchors) -> Layers:
+    """Return the anchors by the name of their stride, finest first. Layers that have the same stride are merged."""
+    if model.placeholders:
+        return {}
+    if model.strides is None and len(model.anchors) == 1:
+        return {"anchors": model.anchors[0].numpy(force=True)}
+    suffix = ""
+    if model.strides is None:
+        suffix = " (assumed)"
+        model = replace(model, unbuilt=False)
+    model = model.as_built()
+    assert model.strides is not None
+    anchors, strides = model.anchors.numpy(force=True), model.strides.numpy(force=True)
+    return {
+        f"stride {stride:g}{suffix}": anchors[strides == stride].reshape(-1, 2)
+        for stride in sorted(set(strides.tolist()))
+    }
 
 
 def _crop_label(boxes: Boxes, index: int) -> Image:
@@ -202,29 +207,3 @@ def _crop_label(boxes: Boxes, index: int) -> Image:
     # Pillow draws the outline inward, which would cover a thin label.
     draw.rectangle((np.array(rectangles[-1]) + np.array([-2, -2, 2, 2])).tolist(), outline="red", width=2)
     return tile
-
-
-def _render_png(figure: Figure) -> bytes:
-    content = io.BytesIO()
-    figure.savefig(content, format="png")
-    return content.getvalue()
-
-
-def _draw_anchors(axes: Any, title: str, boxes: Tensor, layers: Tensor, rule: MatchRule) -> None:
-    for index, layer in enumerate(layers):
-        color = _LAYER_COLORS[index % len(_LAYER_COLORS)]
-        for left, low, right, high in torch.cat([layer / rule.thr, layer * rule.thr], 1).tolist():
-            axes.fill([left, right, right, left], [low, low, high, high], fc=color + "0c", ec=color + "90", lw=0.7)
-        axes.scatter(*layer.T, c=color, s=60, edgecolors="white", zorder=4, label=f"layer {index}")
-    unmatched, scores = (
-        boxes[count_matches(boxes, layers, rule) == 0],
-        compute_scores(boxes, layers.flatten(0, 1), rule),
-    )
-    markers = unmatched[:: len(unmatched) // _MAX_MARKERS + 1]
-    axes.scatter(
-        *markers.T, c="#d62728", s=7, marker="x", linewidths=0.6, zorder=3, label=f"{len(unmatched):,} unmatched"
-    )
-    axes.set_title(f"{title}: fitness {scores.fitness:.3f}, BPR {scores.bpr:.4f}")
-    axes.legend(
-        loc="upper center", bbox_to_anchor=(0.5, -0.11), ncols=4, frameon=False, handletextpad=0, columnspacing=1
-    )
