@@ -4,6 +4,7 @@ import errno
 import os
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 
@@ -43,6 +44,27 @@ def test_write_anchors_rejects_anchors_for_another_size_than_the_cfgs(tmp_path, 
     assert path.read_text() == CFG
     write_anchors(path, replace(model, img_size=(416, 320)))
     assert read_anchors(path).anchors.tolist() == [[[30, 40]]]
+
+
+@pytest.mark.parametrize("has_strides", [True, False])
+@pytest.mark.parametrize("factor", [1, 2])
+def test_a_built_model_and_its_checkpoint_give_the_same_result(tmp_path, has_strides, factor):
+    model = make_detector(buffer=True)
+    model.hyp = {"anchor_t": np.float64(2), "scale": 0.9, "name": "a", "flag": True, "lr0": float("nan")}
+    model.model[-1].anchors *= factor
+    if not has_strides:
+        model.stride = model.model[-1].stride = None
+    torch.save({"model": model}, tmp_path / "model.pt")
+    built, saved = as_model(model), as_model(tmp_path / "model.pt")
+    assert built.hyp == {"anchor_t": 2, "scale": 0.9}
+    assert repr(replace(built, hyp={})) == repr(replace(saved, hyp={}))
+    assert built.hyp == saved.hyp
+
+
+@pytest.mark.parametrize("value", [[1, 2, 3], [[1, 2], [3]], torch.nn.Linear(1, 1)])
+def test_as_model_names_the_parameter_in_errors(value):
+    with pytest.raises(ValueError, match=r"^old_anchors "):
+        as_model(value, name="old_anchors")
 
 
 def test_write_anchors_assigns_a_flat_list_to_the_layers_by_stride():

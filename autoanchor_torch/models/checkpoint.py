@@ -6,18 +6,18 @@ import json
 import math
 import zipfile
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from .._io import FilePath
-from ..ops.layers import is_order_reversed
 from ..ops.validation import MAX_STRIDE, ArrayLike, as_strides
 from .anchors import CHECKPOINT_HINT, ModelAnchors, UnsupportedModelError, translate_errors, untile_anchors
 from .archive import Archive, Stub, as_finite_number
-from .head import Head, find_heads
-from .yaml_config import get_config_anchors
+from .built import read_built_model
+from .head import find_heads
 
 _ANCHOR_NAMES = {"anchors", "anchor_grid"}
 _STRIDE_NAMES = {"stride", "strides"}
@@ -42,20 +42,14 @@ def _read_pickled_model(archive: Archive, strides: Tensor | None) -> ModelAnchor
     models = [*map(_as_dict(content).get, ("ema", "model", "state_dict")), content]
     candidates = (list(_iter_module_attributes(model)) or _group_by_module(model) for model in models)
     modules = next((items for items in candidates if any(_ANCHOR_NAMES & item.keys() for item in items)), [])
-    head = _build_head(_load_model(archive, modules), strides)
-    anchors, config = head.get_inference_anchors(), _find_dict(modules, "yaml")
+    model = _load_model(archive, modules)
     options = _as_dict(_as_dict(content).get("opt"))
     # The options have the original hyperparameters. In the model's copy, the loss gains have been scaled.
     hyp = {**_find_dict(modules, "hyp"), **_as_dict(options.get("hyp"))}
-    numbers = {name: as_finite_number(value) for name, value in hyp.items() if isinstance(name, str)}
-    return ModelAnchors(
-        anchors,
-        head.strides,
-        stale_yaml=bool(config) and _is_stale(config, anchors),
-        loss_disagrees=not head.is_consistent(),
-        img_size=_round_training_size(as_finite_number(options.get("imgsz")), head.strides),
-        hyp={name: number for name, number in numbers.items() if number is not None},
-    )
+    model.hyp = {name: as_finite_number(value) for name, value in hyp.items() if isinstance(name, str)}
+    model.yaml = _find_dict(modules, "yaml")
+    result = _read_model(model, strides)
+    return replace(result, img_size=_round_training_size(as_finite_number(options.get("imgsz")), result.strides))
 
 
 def _as_dict(value: Any) -> dict[Any, Any]:
@@ -109,26 +103,11 @@ def _load_model(archive: Archive, modules: list[dict[str, Any]]) -> Any:
     return model
 
 
-def _build_head(model: Any, strides: Tensor | None) -> Head:
-    module = find_heads(model)[-1]
-    inferred = _infer_strides(getattr(module, "anchors", None), getattr(module, "anchor_grid", None))
+def _read_model(model: nn.Module, strides: Tensor | None) -> ModelAnchors:
     try:
-        return Head(model, strides if inferred is None else inferred)
+        return read_built_model(model, strides)
     except ValueError as error:
         raise UnsupportedModelError(f"cannot be read: the {error}") from None
-
-
-def _infer_strides(anchors: Any, anchor_grid: Any) -> Tensor | None:
-    """Return the (layers,) strides of a head that stores its anchors both in grid units and in pixels."""
-    if not (isinstance(anchors, Tensor) and isinstance(anchor_grid, Tensor)):
-        return None
-    if anchors.ndim != 3 or anchors.numel() != anchor_grid.numel():
-        return None
-    grid_units, pixels = anchors.float(), anchor_grid.float().reshape_as(anchors)
-    strides = (pixels.sum((1, 2)) / grid_units.sum((1, 2))).round()
-    # Old trainers may reverse both buffers after dividing, and then each quotient belongs to another layer.
-    is_ascending = strides[0] > 1 and (strides.diff() > 0).all() and not is_order_reversed(pixels, strides)
-    return strides if is_ascending and torch.allclose(grid_units * strides.view(-1, 1, 1), pixels, rtol=0.01) else None
 
 
 def _round_training_size(requested: float | None, strides: Tensor | None) -> tuple[int, int] | None:
@@ -140,22 +119,12 @@ def _round_training_size(requested: float | None, strides: Tensor | None) -> tup
     return side, side
 
 
-def _is_stale(config: dict[str, Any], anchors: Tensor) -> bool:
-    try:
-        embedded = get_config_anchors(config, "the embedded yaml", len(anchors))
-    except ValueError:
-        return True
-    return embedded.shape != anchors.shape or not torch.allclose(embedded, anchors, rtol=0.01)
-
-
 def _read_torchscript(archive: Archive, strides: Tensor | None) -> ModelAnchors:
     model = _load_model(archive, list(_iter_module_attributes(archive.load_pickle())))
     module = find_heads(model)[-1]
     if getattr(getattr(module, "anchors", None), "ndim", 0) == 3:
         _restore_traced_attributes(archive, module)
-    head = _build_head(model, strides)
-    anchors, img_size = head.get_inference_anchors(), _read_export_size(archive)
-    return ModelAnchors(anchors, head.strides, loss_disagrees=not head.is_consistent(), img_size=img_size)
+    return replace(_read_model(model, strides), img_size=_read_export_size(archive))
 
 
 def _restore_traced_attributes(archive: Archive, module: Any) -> None:

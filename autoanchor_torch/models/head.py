@@ -31,10 +31,10 @@ class Head:
         ValueError: If `model` has no anchors, or its anchors and strides have incompatible shapes.
     """
 
-    def __init__(self, model: Any, strides: ArrayLike | None = None) -> None:
-        modules = list(_iter_modules(model))
+    def __init__(self, model: Any, strides: ArrayLike | None = None, *, name: str = "model") -> None:
+        modules = list(iter_modules(model))
         heads = find_heads(model)
-        _check_heads(heads, model)
+        _check_heads(heads, model, name)
         *aliases, self._module = heads
         self._config_owners = [item for item in modules if isinstance(getattr(item, "__dict__", {}).get("yaml"), dict)]
         anchors, anchor_grid = _get_anchor_tensor(self._module), _get_anchor_grid(self._module)
@@ -43,6 +43,8 @@ class Head:
         self._has_anchor_grid = anchor_grid is not None
         self.device: torch.device = self._buffers[0].device
         self.strides = _find_strides(self._module, modules)
+        if self.strides is None:
+            self.strides = _infer_strides(anchors, anchor_grid)
         if self.strides is None and strides is not None:
             self.strides = as_strides(strides)
 
@@ -147,15 +149,15 @@ def _has_anchor_shape(value: Any) -> bool:
 
 def find_heads(model: Any) -> list[Any]:
     """Return the last module with `anchors` by layer or, if there is none, every module with `anchor_grid`."""
-    modules = list(_iter_modules(model))
+    modules = list(iter_modules(model))
     heads = [module for module in modules if getattr(_get_anchor_tensor(module), "ndim", 0) == 3][-1:]
     return heads or [module for module in modules if _has_anchor_shape(_get_anchor_grid(module))]
 
 
-def _check_heads(heads: list[Any], model: Any) -> None:
+def _check_heads(heads: list[Any], model: Any, name: str) -> None:
     if not heads:
         raise ValueError(
-            f"model has no anchor head: no module of this {type(model).__name__} has a tensor `anchors` of shape "
+            f"{name} has no anchor head: no module of this {type(model).__name__} has a tensor `anchors` of shape "
             "(layers, per layer, 2), or `anchor_grid` of shape (n, 2), (layers, per layer, 2) or (layers, 1, per "
             "layer, 1, 1, 2). Anchor-free models, such as YOLOv8, need no anchors"
         )
@@ -174,9 +176,23 @@ def _find_strides(head: Any, modules: list[Any]) -> Tensor | None:
         if module is head:
             return strides
         # A single number on a wrapper is the largest stride.
-        if len(strides) > 1 and any(item is head for item in _iter_modules(module)):
+        if len(strides) > 1 and any(item is head for item in iter_modules(module)):
             return strides
     return None
+
+
+def _infer_strides(anchors: Any, anchor_grid: Any) -> Tensor | None:
+    """Return the (layers,) strides of a head that stores its anchors both in grid units and in pixels."""
+    if not (isinstance(anchors, Tensor) and isinstance(anchor_grid, Tensor)):
+        return None
+    if anchors.ndim != 3 or anchors.numel() != anchor_grid.numel():
+        return None
+    grid_units = anchors.detach().float().cpu()
+    pixels = anchor_grid.detach().float().cpu().reshape_as(anchors)
+    strides = (pixels.sum((1, 2)) / grid_units.sum((1, 2))).round()
+    # Old trainers may reverse both buffers after dividing, and then each quotient belongs to another layer.
+    is_ascending = strides[0] > 1 and (strides.diff() > 0).all() and not is_order_reversed(pixels, strides)
+    return strides if is_ascending and torch.allclose(grid_units * strides.view(-1, 1, 1), pixels, rtol=0.01) else None
 
 
 def _get_layer_shape(values: Tensor, strides: Tensor | None) -> tuple[int, int, int]:
@@ -188,15 +204,15 @@ def _get_layer_shape(values: Tensor, strides: Tensor | None) -> tuple[int, int, 
     return layer_count, -1, 2
 
 
-def _iter_modules(model: Any) -> Iterator[Any]:
+def iter_modules(model: Any) -> Iterator[Any]:
     """Yield every module inside `model`, through any wrappers, with the head last."""
     if isinstance(model, nn.Module):
         yield from model.modules()
     else:
         yield model
     if isinstance(model, (list, tuple)):
-        yield from _iter_modules(model[-1]) if model else ()
+        yield from iter_modules(model[-1]) if model else ()
         return
     for name in "module", "model":
         if name in getattr(model, "__dict__", {}):
-            yield from _iter_modules(getattr(model, name))
+            yield from iter_modules(getattr(model, name))

@@ -138,13 +138,19 @@ def _write_head(head: Head, anchors: ModelAnchors | ArrayLike, strides: ArrayLik
     head.set_anchors(arrange_layers(anchors, target, "model", strides))
 
 
-def as_model(value: Model, layers: int | None = None, *, strides: ArrayLike | None = None) -> ModelAnchors:
-    """Convert any `Model` to `ModelAnchors` on the CPU. `layers` and `strides` are as in `read_anchors`."""
+def as_model(
+    value: Model, layers: int | None = None, *, strides: ArrayLike | None = None, name: str = "model"
+) -> ModelAnchors:
+    """Convert any `Model` to `ModelAnchors` on the CPU, as in `read_anchors`. Errors call it `name`."""
     if isinstance(value, (str, os.PathLike)):
         return read_anchors(value, layers, strides=strides)
     if isinstance(value, nn.Module):
-        head = Head(value, strides)
-        value = ModelAnchors(head.get_anchors(), head.strides)
+        from .built import read_built_model
+
+        value = read_built_model(value, strides, name)
     elif not isinstance(value, ModelAnchors):
-        value = ModelAnchors(as_layers(value).float().cpu())
+        try:
+            value = ModelAnchors(as_layers(value).float().cpu())
+        except ValueError as error:
+            raise ValueError(f"{name} is not a built model, a path or an array of anchors: {error}") from None
     return value.apply_strides(strides)
