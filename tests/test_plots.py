@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ import autoanchor_torch as at
 from autoanchor_torch.datasets.boxes import as_boxes
 from autoanchor_torch.diagnostics import background_plot
 from autoanchor_torch.diagnostics.background_plot import save_plot_in_background, wait_for_plot
+from autoanchor_torch.diagnostics.contact_sheet import save_crops
 from autoanchor_torch.ops.layers import COCO_ANCHORS, make_placeholders
 from tests.helpers import ROOT, generate_matched_sizes, generate_sizes, run_python, score_with_oracle, write_file
 from tests.report_fixtures import write_dataset
@@ -46,35 +48,6 @@ def test_plot_option_saves_an_image(tmp_path, run, command):
     name, *options = command.split()
     run(name, write_dataset(tmp_path, generate_matched_sizes(99)), *options, "--plot", tmp_path / "plot.png")
     assert np.asarray(Image.open(tmp_path / "plot.png").convert("L")).std() > 10
-
-
-def test_check_crops_the_flagged_label_from_its_image(tmp_path, run, log):
-    data, sheet = write_dataset(tmp_path, [[50, 50], [300, 6]]), tmp_path / "crops.png"
-    image = Image.new("RGB", (1280, 960), "gray")
-    image.paste((0, 255, 0), (340, 440, 940, 520))  # around the second box
-    image.save(tmp_path / "images/train/0.jpg")
-    run("check", data, "--crops", sheet, status=1)
-    red, green, _ = Image.open(sheet).getpixel((120, 114))
-    assert green > 200 > 50 > red
-    assert Image.open(sheet).width < 300  # one tile
-    run("check", write_dataset(tmp_path / "good", [[50, 50]]), "--crops", tmp_path / "none.png")
-    assert not (tmp_path / "none.png").exists()
-
-
-def test_check_crops_without_images_warns_and_writes_captions(tmp_path, run, log):
-    images, annotations = [{"id": 1, "file_name": "电.jpg", "width": 640, "height": 640}], []
-    annotations.append({"id": 1, "image_id": 1, "category_id": 1, "bbox": [0, 0, 600, 7]})
-    content = {"images": images, "annotations": annotations, "categories": [{"id": 1, "name": "电线"}]}
-    run("check", write_file(tmp_path / "电.json", json.dumps(content)), "--crops", tmp_path / "crops.png", status=1)
-    assert log.records[-1].levelname == "WARNING"
-    assert (tmp_path / "crops.png").exists()
-
-
-def test_check_crops_leaves_a_thin_label_visible(tmp_path, run):
-    data = write_dataset(tmp_path, [[30, 30], [600, 12]])
-    run("check", data, "--crops", tmp_path / "crops.png", status=1)
-    is_red = (np.asarray(Image.open(tmp_path / "crops.png"))[:, 120] == (255, 0, 0)).all(1)
-    assert np.diff(np.flatnonzero(is_red)).max() > 2
 
 
 def test_plots_render_in_a_notebook_and_take_a_leading_path(tmp_path):
@@ -200,3 +173,123 @@ def test_background_plot_starts_no_process_in_a_frozen_application(tmp_path, mon
     monkeypatch.delattr(subprocess, "Popen")
     save_plot_in_background(BOXES, COCO, None, 4.0, tmp_path / "anchors.png")
     assert os.listdir(tmp_path) == ["anchors.png"]
+
+
+# The sweep plot
+
+
+def make_sweep_rows(**columns):
+    (row,) = at.sweep_anchors(BOXES, [9], gen=0)
+    return [row._replace(**dict(zip(columns, values))) for values in zip(*columns.values())]
+
+
+def test_plot_sweep_marks_the_recommended_row_and_its_cost():
+    rows = make_sweep_rows(
+        img_size=[640, 800], recommended=[False, True], relative_pixels=[1, 1.5625], relative_predictions=[1, 6.3]
+    )
+    figure = at.plot_sweep(rows)
+    expected = "Recommended: 800 px, stride 8/16/32, 9 anchors, for 1.56× the pixels and 6.30× the predictions"
+    assert figure.texts[0].get_text() == expected
+    assert [label.get_fontweight() for label in figure.axes[0].get_yticklabels()] == ["normal", "bold"]
+    assert [bar.get_width() for bars in figure.axes[-1].containers for bar in bars] == [1, 1.5625, 1, 6.3]
+
+
+def test_plot_sweep_replaces_a_flat_panel_with_a_note():
+    figure = at.plot_sweep(make_sweep_rows(bpr=[0.999, 1], resolved=[1, 1], dropped=[0.2, 0.1]))
+    assert [axes.get_title() for axes in figure.axes] == ["fitness", "dropped labels", "relative cost"]
+    assert figure.axes[1].lines[0].get_xdata().tolist() == [0.2, 0.1]
+    assert "BPR 0.999 to 1.000, resolved labels 1.000." in figure.texts[-1].get_text()
+
+
+def test_plot_sweep_shows_the_mean_iou_of_an_iou_sweep():
+    figure = at.plot_sweep(at.sweep_anchors(BOXES, [3, 6], metric="iou", gen=0))
+    assert [axes.get_title() for axes in figure.axes] == ["mean IoU", "relative cost"]
+    assert not at.plot_sweep([]).axes
+
+
+# The contact sheet
+
+
+def save_sheet(root, image, *corners):
+    """Return the contact sheet of one `image` whose labels have the `corners` (left, top, right, bottom)."""
+    (root / "images").mkdir()
+    image.save(root / "images/a.tif")
+    xyxy = np.array(corners) / np.tile(image.size, 2)
+    rows = np.hstack([(xyxy[:, :2] + xyxy[:, 2:]) / 2, xyxy[:, 2:] - xyxy[:, :2]])
+    write_file(root / "labels/a.txt", "".join(f"0 {x} {y} {w} {h}\n" for x, y, w, h in rows))
+    save_crops(at.load_boxes(root), {index: ["reason"] for index in range(len(corners))}, root / "crops.png")
+    return np.asarray(Image.open(root / "crops.png"))
+
+
+def get_bounds(mask):
+    rows, columns = mask.nonzero()
+    return np.array([columns.min(), rows.min(), columns.max(), rows.max()])
+
+
+def test_check_crops_the_flagged_label_from_its_image(tmp_path, run, log):
+    data, sheet = write_dataset(tmp_path, [[50, 50], [300, 6]]), tmp_path / "crops.png"
+    image = Image.new("RGB", (1280, 960), "gray")
+    image.paste((0, 255, 0), (340, 440, 940, 520))  # around the second box
+    image.save(tmp_path / "images/train/0.jpg")
+    run("check", data, "--crops", sheet, status=1)
+    red, green, _ = Image.open(sheet).getpixel((236, 110))
+    assert green > 200 > 50 > red
+    assert Image.open(sheet).width < 500  # one tile of two columns
+    run("check", write_dataset(tmp_path / "good", [[50, 50]]), "--crops", tmp_path / "none.png")
+    assert not (tmp_path / "none.png").exists()
+
+
+def test_check_crops_without_images_warns_and_writes_captions(tmp_path, run, log):
+    images, annotations = [{"id": 1, "file_name": "电.jpg", "width": 640, "height": 640}], []
+    annotations.append({"id": 1, "image_id": 1, "category_id": 1, "bbox": [0, 0, 600, 7]})
+    content = {"images": images, "annotations": annotations, "categories": [{"id": 1, "name": "电线"}]}
+    run("check", write_file(tmp_path / "电.json", json.dumps(content)), "--crops", tmp_path / "crops.png", status=1)
+    assert log.records[-1].levelname == "WARNING"
+    assert (tmp_path / "crops.png").exists()
+
+
+def test_check_crops_leaves_a_thin_label_visible(tmp_path, run):
+    data = write_dataset(tmp_path, [[30, 30], [600, 12]])
+    run("check", data, "--crops", tmp_path / "crops.png", status=1)
+    is_red = (np.asarray(Image.open(tmp_path / "crops.png"))[:, 236] == (255, 0, 0)).all(1)
+    assert np.diff(np.flatnonzero(is_red)).max() > 2
+
+
+@pytest.mark.parametrize(
+    "corners", [(0, 0, 6, 4), (390, 280, 400, 300), (0, 290, 400, 296), (5, 0, 11, 300), (40, 100, 360, 260)]
+)
+def test_save_crops_fills_the_tile_and_outlines_the_label(tmp_path, corners):
+    image = Image.new("RGB", (400, 300), (0, 0, 200))
+    image.paste((0, 200, 0), corners)
+    tile = save_sheet(tmp_path, image, corners)[8:232, 8:-8].astype(int)
+    red, green, blue = tile.transpose(2, 0, 1)
+    is_outline = (tile == (255, 0, 0)).all(2)
+    assert (is_outline | ((red == 0) & (green + blue > 150))).all()  # neither black nor white padding
+    assert np.abs(get_bounds(green > 100) - get_bounds(is_outline)).max() <= 3
+
+
+@pytest.mark.parametrize(
+    "dtype, background, foreground",
+    [
+        ("uint16", 7000, 7100),
+        ("uint16", 3, 60000),
+        ("int32", -900, -800),
+        ("float32", 0.001, 0.002),
+        ("float32", np.nan, 5),
+        ("uint8", 1, 15),
+        ("bool", False, True),
+    ],
+)
+def test_save_crops_gives_contrast_at_every_bit_depth(tmp_path, dtype, background, foreground):
+    pixels = np.full((100, 100), background, dtype)
+    pixels[46:54, 46:54] = foreground
+    pixels[60, 60] = 0  # a defective pixel
+    sheet = save_sheet(tmp_path, Image.fromarray(pixels), (46, 46, 54, 54))
+    assert sheet[120, 120].min() > 200 > 50 > sheet[30, 30].max()
+
+
+def test_save_crops_decodes_an_image_once(tmp_path):
+    boxes = at.load_boxes(write_dataset(tmp_path, [[5, 5]] * 9))
+    with mock.patch.object(Image, "open", wraps=Image.open) as open_image:
+        save_crops(boxes, {index: ["reason"] for index in range(9)}, tmp_path / "crops.png")
+    assert open_image.call_count == 1

@@ -16,8 +16,8 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 COLORS = "#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#6a3d9a"
-HIGHLIGHT_COLOR = "#d62728"
 
+_UNMATCHED_COLOR = "#d62728"
 _BIN_COUNT = 80
 _MAX_MARKERS = 5000
 _MIN_AXIS_LIMIT = 0.25  # pixels
@@ -181,4 +181,4 @@ def _draw_scores(axes: Any, title: str, plot: AnchorPlot, anchors: np.ndarray, v
     unmatched = visible_wh[~is_matched]
     markers = unmatched[:: len(unmatched) // _MAX_MARKERS + 1]
     label = f"unmatched labels: {len(unmatched):,}"
-    axes.scatter(*markers.T, c=HIGHLIGHT_COLOR, s=9, marker="x", linewidths=0.6, zorder=3, label=label)
+    axes.scatter(*markers.T, c=_UNMATCHED_COLOR, s=9, marker="x", linewidths=0.6, zorder=3, label=label)
