@@ -8,7 +8,7 @@ import pytest
 import autoanchor_torch
 from autoanchor_torch.cli.main import main
 from autoanchor_torch.ops.layers import COCO_ANCHORS
-from benchmarks import thin_objects
+from benchmarks.training import thin_objects
 from tests.helpers import ROOT, write_file
 
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])

@@ -5,31 +5,34 @@ import sys
 import numpy as np
 import pytest
 import torch
+import torchvision
 
-from benchmarks import (
-    hosts,
+from benchmarks import hosts
+from benchmarks.training import (
+    paired,
     paired_check,
     paired_data,
     paired_step,
-    paired_training,
+    paired_validation,
     run_table,
+    stock,
+    stock_run,
     thin_objects,
-    training,
-    training_run,
+    tiles,
 )
 from tests.helpers import write_file
 
 
 @pytest.fixture
 def run_main(monkeypatch):
-    """Return a function that calls training.main with a stub trainer and returns the trained seeds."""
+    """Return a function that calls stock.main with a stub trainer and returns the trained seeds."""
 
     def call_main(data, out, *seeds, options=()):
         trained_seeds = []
         monkeypatch.setattr(
-            training, "train_in_subprocess", lambda args, arm, seed: trained_seeds.append(seed) or {"bpr": 1}
+            stock, "train_in_subprocess", lambda args, arm, seed: trained_seeds.append(seed) or {"bpr": 1}
         )
-        training.main([data, "--out", str(out), "--arms", "ours", "--seeds", *map(str, [*seeds, *options])])
+        stock.main([data, "--out", str(out), "--arms", "ours", "--seeds", *map(str, [*seeds, *options])])
         return trained_seeds
 
     return call_main
@@ -68,7 +71,7 @@ def test_read_data_yaml_returns_absolute_paths_and_omits_download(tmp_path):
     write_file(data, "path: ../datasets/s\ntrain: images/train\nval: images/val\nnames: {0: 亮}\ndownload: print(1)\n")
     images = tmp_path / "datasets/s/images"
     expected = {"train": [str(images / "train")], "val": [str(images / "val")], "names": {0: "亮"}}
-    assert training_run.read_data_yaml(data) == expected
+    assert stock_run.read_data_yaml(data) == expected
 
 
 def test_main_distinguishes_runs_by_weights_and_hyp(run_main, tmp_path):
@@ -90,15 +93,15 @@ def make_rows(dataset, runs, **columns):
 def test_format_summary_pairs_runs_by_seed():
     runs = [("ours", 0, 0.5), ("ours", 1, 0.7), ("ours", 2, 0.9), ("yolov5", 1, 0.5), ("yolov5", 0, 0.4)]
     line = run_table.format_summary(make_rows("a", runs)).splitlines()[-1]
-    # Leads of 0.1 and 0.2 have a standard error of 0.05, and t is 12.706 at one degree of freedom.
+    # Differences of 0.1 and 0.2 have a standard error of 0.05, and t is 12.706 at one degree of freedom.
     assert " ".join(line.split()) == "yolov5 2 1.000 0.450 +0.150 ± 0.635 +33.3% ± 141.2%"
 
 
-def test_format_summary_averages_relative_leads_within_one_setting():
+def test_format_summary_averages_relative_differences_within_one_setting():
     rows = make_rows("a", [("ours", 0, 0.6), ("yolov5", 0, 0.5)])
     rows += make_rows("b", [("ours", 0, 0.11), ("yolov5", 0, 0.1)])
     rows += make_rows("b", [("ours", 0, 0.9), ("yolov5", 0, 0.1)], img_size="320")
-    assert "mean relative lead of ours on yolov5 over 2 datasets: +15.0%" in run_table.format_summary(rows)
+    assert "mean relative difference of ours from yolov5 over 2 datasets: +15.0%" in run_table.format_summary(rows)
 
 
 def run_python(*arguments):
@@ -114,7 +117,7 @@ def run_python(*arguments):
 def run_with_yolov5(function, directory):
     script = f"""
 import pathlib, sys
-from benchmarks import paired_data
+from benchmarks.training import paired_data
 from tests.test_training_benchmark import {function.__name__} as function
 paired_data.import_yolov5(pathlib.Path(sys.argv[1]))
 function(pathlib.Path(sys.argv[1]))
@@ -125,6 +128,8 @@ function(pathlib.Path(sys.argv[1]))
 def compare_loss(directory):
     for class_count, target_count in (1, 60), (4, 300), (4, 1), (4, 0):
         paired_check.check_loss(torch.device("cpu"), class_count, target_count)
+    for head in "p2", "p2-appended":
+        paired_check.check_loss(torch.device("cpu"), head=head)
 
 
 @pytest.mark.trainer
@@ -136,7 +141,7 @@ def compare_optimizer(directory):
     from yolov5.utils.loss import ComputeLoss
     from yolov5.utils.torch_utils import ModelEMA, smart_optimizer
 
-    hyp = {**training_run.read_stock_hyp(), "weight_decay": 0.05}  # large enough to exceed the tolerance
+    hyp = {**stock_run.read_stock_hyp(), "weight_decay": 0.05}  # large enough to exceed the tolerance
     model = paired_data.build_model(2, None, seed=0)
     model.hyp = hyp
     options = {"input_size": 64, "target_capacity": 12, "device": torch.device("cpu"), "execution": "eager"}
@@ -186,12 +191,84 @@ def test_fused_batch_norm_silu_matches_torch_in_triton_interpreter(monkeypatch):
     pytest.importorskip("triton")
     monkeypatch.setenv("TRITON_INTERPRET", "1")
     script = """
-from benchmarks import fused_norm, paired_check
+from benchmarks.training import fused_norm, paired_check
 fused_norm.MAX_PARTIAL_COUNT = 4  # fewer than the tiles of the second shape
 for shape in (2, 16, 9, 11), (2, 256, 5, 7):
     paired_check.check_fused_norm("cpu", shape)
 """
     run_python("-c", script)
+
+
+def compare_heads(directory):
+    stock_model = paired_data.build_model(80, None, seed=0)
+    weights = {name: tensor + 1 for name, tensor in stock_model.state_dict().items()}
+    np.savez(directory / "weights.npz", **weights)
+    for head, expected_row_count in ("p2", 18), ("p2-appended", 24):
+        model = paired_data.build_model(80, directory / "weights.npz", 0, head)
+        assert model.stride.tolist() == [4, 8, 16, 32]
+        state = model.state_dict()
+        missing = [name for name in weights if name not in state or not torch.equal(state[name], weights[name])]
+        assert min(int(name.split(".")[1]) for name in missing) == expected_row_count
+
+
+@pytest.mark.trainer
+def test_p2_heads_have_four_layers_and_load_pretrained_rows(tmp_path):
+    run_with_yolov5(compare_heads, tmp_path)
+
+
+def compare_validation(directory):
+    from yolov5 import val
+
+    dataset = paired_data.load_dataset(thin_objects.write_dataset(directory, 16, 3), 128, None, single_cls=False)
+    model = paired_data.build_model(2, None, seed=0).eval()
+    model.names = dataset.class_names
+    head = model.model[-1]
+    head.anchors[:] = torch.tensor([[60, 6], [6, 60], [30, 6]]) / head.stride.view(-1, 1, 1)
+    for convolution in head.m:  # varied scores on both sides of the threshold, and thousands of candidates
+        convolution.register_forward_hook(lambda module, inputs, output: output + torch.randn_like(output) * 0.5)
+    batches = dataset.validation_batches
+    torch.manual_seed(0)
+    candidates = paired_validation.predict_candidates(model, [images for images, *_ in batches])
+    actual = paired_validation.compute_map(candidates, batches, dataset.class_names)
+    torch.manual_seed(0)
+    expected = val.run({"nc": 2}, model=model, dataloader=batches, plots=False, save_dir=directory)[0][2:4]
+    assert expected[1] > 0
+    assert list(actual.values()) == pytest.approx(expected, abs=1e-5)
+
+
+@pytest.mark.trainer
+def test_compute_map_matches_yolov5_validation(tmp_path):
+    run_with_yolov5(compare_validation, tmp_path)
+
+
+@pytest.mark.parametrize("extent", [30, 70, 2000])
+def test_run_prefix_nms_keeps_same_first_detections_as_nms(extent):
+    corners = torch.rand(5000, 2, generator=torch.Generator().manual_seed(0)) * extent
+    arguments = torch.cat([corners, corners + 20], 1), torch.linspace(1, 0, 5000), 0.6
+    assert torch.equal(paired_validation.run_prefix_nms(*arguments)[:300], torchvision.ops.nms(*arguments)[:300])
+
+
+def test_cut_tile_clips_labels_and_drops_mostly_hidden_ones():
+    image = np.arange(50 * 100 * 3).reshape(50, 100, 3)
+    pixel_rows = np.array([[0, 50, 30, 10, 4], [1, 40, 30, 20, 8], [2, 36, 30, 10, 10]])
+    tile, labels = tiles.cut_tile(image, pixel_rows / [1, 100, 50, 100, 50], np.array([40, 20]), 40)
+    assert np.array_equal(tile[:30], image[20:, 40:80])
+    assert not tile[30:].any()
+    np.testing.assert_allclose(labels * [1, 40, 40, 40, 40], [[0, 10, 10, 10, 4], [1, 5, 10, 10, 8]], atol=1e-5)
+
+
+def compare_tiles(directory):
+    dataset = paired_data.load_dataset(thin_objects.write_dataset(directory, 16, 2), 128, 64, single_cls=True)
+    assert dataset.train[0][0].shape == (3, 64, 64)
+    assert sum(len(images) for images, *_ in dataset.validation_batches) == tiles.VALIDATION_TILE_COUNT
+    # The objectness weight of all the targets of a tile is that of the targets of a complete image.
+    tile_weight = dataset.hyp["obj"] * np.mean(list(map(len, dataset.train.labels))) / 64**2
+    assert tile_weight == pytest.approx(np.mean(list(map(len, dataset.complete.labels))) / 640**2)
+
+
+@pytest.mark.trainer
+def test_load_dataset_cuts_tiles_and_preserves_objectness_weight(tmp_path):
+    run_with_yolov5(compare_tiles, tmp_path)
 
 
 def test_generate_schedule_warms_up_then_decays_and_accumulates():
@@ -213,15 +290,16 @@ def test_paired_main_appends_one_row_per_arm_and_resumes(tmp_path):
     )
     np.savez(weights)
     write_file(tmp_path / "bars/square.yaml", f"anchors: {[[8, 8, 16, 16, 32, 32]] * 3}\n")
-    command = ["-m", "benchmarks.paired_training", data, "--weights", weights, "--out", out, "--seeds", 0]
-    command += ["--img", 128, "--crop-size", 64, "--epochs", 3, "--workers", 1]
-    command += ["--arms", "default", "yolov5", "ours", tmp_path / "{dataset}/square.yaml"]
+    command = ["-m", "benchmarks.training.paired", data, "--weights", weights, "--out", out, "--seeds", 0]
+    command += ["--img", 64, "--epochs", 3, "--workers", 1]
+    command += ["--arms", "default", "yolov5", "ours", tmp_path / "{dataset}/square.yaml", "ours+p2"]
     assert "ours minus this" in run_python(*command)
     rows = run_table.read_table(out)[1]
-    assert [row["arm"] for row in rows] == ["default", "yolov5", "ours", "square"]
-    assert len({row["anchors"] for row in rows}) == 4
+    assert [row["arm"] for row in rows] == ["default", "yolov5", "ours", "square", "ours+p2"]
+    assert len({row["anchors"] for row in rows}) == 5
+    assert len(rows[4]["anchors"].split()) == 12
     assert rows[3]["anchors"].startswith("8.0x8.0 16.0x16.0")
     assert {(row["dataset"], row["trainer"], row["truncated_targets"]) for row in rows} == {("bars", "paired", "0")}
     assert all(0 <= float(row["map50_95"]) <= float(row["map50"]) for row in rows)
-    paired_training.main(list(map(str, command[2:])))
+    paired.main(list(map(str, command[2:])))
     assert run_table.read_table(out)[1] == rows

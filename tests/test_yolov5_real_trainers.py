@@ -11,7 +11,8 @@ import torch
 import yaml
 
 import autoanchor_torch as at
-from benchmarks import hosts, thin_objects
+from benchmarks import hosts
+from benchmarks.training import thin_objects
 from tests.helpers import ROOT, run_python, score_with_oracle, write_file, write_image
 
 pytestmark = pytest.mark.trainer

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import paired_data, paired_step, training_run
-from benchmarks.paired_step import PairedTrainer, StepSettings
-from benchmarks.training_run import BATCH_SIZE
+from benchmarks.training import paired_data, paired_step, paired_validation, stock_run
+from benchmarks.training.paired_step import PairedTrainer, StepSettings
+from benchmarks.training.stock_run import BATCH_SIZE
 
 ARM_COUNT, CLASS_COUNT, TARGET_COUNT = 3, 10, 1000
 SETUP_TIMEOUT, MEASUREMENT_TIMEOUT, MEASUREMENT_DURATION = 75, 10, 0.7  # seconds
@@ -28,18 +28,20 @@ def generate_batch(input_size):
     return images, generate_targets(TARGET_COUNT, BATCH_SIZE, CLASS_COUNT)
 
 
-def check_loss(device, class_count=CLASS_COUNT, target_count=60):
+def check_loss(device, class_count=CLASS_COUNT, target_count=60, head="stock"):
     """Assert that DetectionLoss on `device` has the value and gradient of yolov5's ComputeLoss on the CPU."""
     from yolov5.utils.loss import ComputeLoss
 
-    model, grid_sizes = paired_data.build_model(class_count, None, seed=0), (16, 8, 4)
-    model.hyp = training_run.read_stock_hyp()
+    model = paired_data.build_model(class_count, None, seed=0, head=head)
+    grid_sizes = [128 // int(stride) for stride in model.stride]
+    hyp = stock_run.read_stock_hyp()
+    model.hyp = {**hyp, **{name: hyp[name] * 3 / len(grid_sizes) for name in ("box", "cls", "obj")}}  # as in train.py
     anchors = model.model[-1].anchors.uniform_(0.5, 4.5)
     outputs = [torch.randn(2, 3, size, size, 5 + class_count, requires_grad=True) for size in grid_sizes]
     targets = generate_targets(target_count, 2, class_count)
     expected = ComputeLoss(model)(outputs, targets)[0][0]
     padded_targets = torch.cat([targets, torch.tensor([paired_step.PADDING_TARGET] * 9)]).to(device)
-    compute_loss = paired_step.DetectionLoss(anchors.to(device), grid_sizes, 2, model.hyp)
+    compute_loss = paired_step.DetectionLoss(anchors.to(device), grid_sizes, 2, hyp)
     actual = compute_loss([output.to(device) for output in outputs], padded_targets).cpu()
     torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-6)
     gradients = [torch.autograd.grad(loss, outputs) for loss in (actual, expected)]
@@ -48,7 +50,7 @@ def check_loss(device, class_count=CLASS_COUNT, target_count=60):
 
 def check_fused_norm(device, shape):
     """Assert that FusedBatchNormSiLU in float16 has the output, gradients and statistics of torch's in float32."""
-    from benchmarks.fused_norm import FusedBatchNormSiLU
+    from benchmarks.training.fused_norm import FusedBatchNormSiLU
 
     batch_size, channel_count, height, width = shape
     values = torch.randn(batch_size, height, width, 2 * channel_count, device=device).half().permute(0, 3, 1, 2)
@@ -83,8 +85,9 @@ def check_replay(trainer, hyp, batches):
 def check_validation(arm, batch):
     images, targets = batch
     shapes = [(images.shape[2:], ((1, 1), (0, 0)))] * 2
-    batches = [(images[:2].to(arm.weights.device), targets[targets[:, 0] < 2], ["synthetic.jpg"] * 2, shapes)]
-    paired_data.validate_model(arm.export_ema_model(), batches, {index: str(index) for index in range(CLASS_COUNT)})
+    candidates = paired_validation.predict_candidates(arm.export_ema_model(), [images[:2].to(arm.weights.device)])
+    batches = [(images[:2], targets[targets[:, 0] < 2], ["synthetic.jpg"] * 2, shapes)]
+    paired_validation.compute_map(candidates, batches, {index: str(index) for index in range(CLASS_COUNT)})
 
 
 def measure_throughput(trainer, batch):
@@ -109,7 +112,7 @@ def check_option(connection, execution, autotune, device, input_size, weights_pa
             if execution == "fused":
                 for channel_count, side in (16, 160), (32, 80), (64, 40), (128, 20), (256, 20):
                     check_fused_norm(device, (BATCH_SIZE, channel_count, side, side))
-            hyp, models = training_run.read_stock_hyp(), [paired_data.build_model(CLASS_COUNT, weights_path, 0)]
+            hyp, models = stock_run.read_stock_hyp(), [paired_data.build_model(CLASS_COUNT, weights_path, 0)]
             options = {"input_size": input_size, "target_capacity": 2 * TARGET_COUNT, "execution": execution}
             trainer = PairedTrainer(models * ARM_COUNT, hyp, device=device, **options)
             batches = [generate_batch(input_size) for _ in range(6)]
@@ -136,7 +139,7 @@ def find_fastest_option(device, input_size, weights_path):
     """
     options = [("eager", False)]
     if device.type == "cuda":
-        options += [("graph", False), ("graph", True), ("streams", False), ("fused", False), ("fused", True)]
+        options = [("graph", False), ("streams", False), ("fused", False), ("fused", True)]
     context, start = multiprocessing.get_context("spawn"), time.perf_counter()
     processes, connections, results, throughputs = {}, {}, {}, {}
     for option in options:

@@ -1,6 +1,6 @@
 """The CSV of training runs. Rows are only appended, so several benchmarks can share a file.
 
-python -m benchmarks.run_table FILE.csv [--seeds 2 3 4] [--reference ARM]   prints the summary of a file
+python -m benchmarks.training.run_table FILE.csv [--seeds 2 3 4] [--reference ARM]   prints the summary of a file
 """
 
 import argparse
@@ -11,7 +11,7 @@ from statistics import fmean, stdev
 
 REQUIRED_COLUMNS = ("dataset", "arm", "seed", "img_size", "epochs")
 # Runs are comparable if they agree in these columns.
-SETTING_COLUMNS = ("img_size", "epochs", "weights", "hyp", "trainer", "crop_size", "nominal_batch_size")
+SETTING_COLUMNS = ("img_size", "epochs", "weights", "hyp", "trainer", "tile_size", "nominal_batch_size", "single_cls")
 RESULT_COLUMNS = ("device", "fitness", "bpr", "aat", "resolved", "anchors", "map50", "map50_95", "truncated_targets")
 COLUMNS = tuple(dict.fromkeys([*REQUIRED_COLUMNS, *SETTING_COLUMNS, *RESULT_COLUMNS]))
 DEFAULT_TRAINER = "train.py"  # also applies to rows that predate the trainer column
@@ -86,48 +86,51 @@ def format_mean(values, number_format):
 
 
 def summarize_dataset(rows, reference):
-    """Return the table's lines, and {arm: {seed: lead of `reference` as a fraction of the arm's mean mAP50-95}}."""
+    """Return the table's lines, and {arm: {seed: difference of `reference` / the arm's mean mAP50-95}}."""
     arms = {
         arm: {row["seed"]: (float(row["map50"]), float(row["map50_95"])) for row in arm_rows}
         for arm, arm_rows in group_rows(rows, lambda row: row["arm"]).items()
     }
     lines = [f"{'arm':16}{'seeds':>6}{'mAP50':>8}{'mAP50-95':>10}  {reference} minus this, mAP50-95"]
-    reference_runs, relative_leads = arms.get(reference, {}), {}
+    reference_runs = arms.get(reference, {})
+    relative_differences = {}
     for arm, runs in arms.items():
         map50, map50_95 = map(fmean, zip(*runs.values()))
         line = f"{arm:16}{len(runs):6}{map50:8.3f}{map50_95:10.3f}"
-        leads = {seed: reference_runs[seed][1] - run[1] for seed, run in runs.items() if seed in reference_runs}
-        if leads and arm != reference:
-            line += f"  {format_mean(leads.values(), '.3f')}"
-            if baseline := fmean(runs[seed][1] for seed in leads):
-                relative_leads[arm] = {seed: lead / baseline for seed, lead in leads.items()}
-                line += f"  {format_mean(relative_leads[arm].values(), '.1%')}"
+        common_seeds = [seed for seed in runs if seed in reference_runs]
+        differences = {seed: reference_runs[seed][1] - runs[seed][1] for seed in common_seeds}
+        if differences and arm != reference:
+            line += f"  {format_mean(differences.values(), '.3f')}"
+            if baseline := fmean(runs[seed][1] for seed in differences):
+                relative_differences[arm] = {seed: difference / baseline for seed, difference in differences.items()}
+                line += f"  {format_mean(relative_differences[arm].values(), '.1%')}"
         lines.append(line)
-    return lines, relative_leads
+    return lines, relative_differences
 
 
 def summarize_setting(rows, reference):
-    """Return one table per dataset, then the mean relative lead on each arm over the datasets that have it."""
-    lines, leads_by_arm = [], {}
+    """Return one table per dataset, then the mean relative difference from each arm over the datasets that have it."""
+    lines = []
+    differences_by_arm = {}
     for dataset, dataset_rows in group_rows(rows, lambda row: row["dataset"]).items():
-        table, relative_leads = summarize_dataset(dataset_rows, reference)
+        table, relative_differences = summarize_dataset(dataset_rows, reference)
         lines += ["", dataset, *table]
-        for arm, leads in relative_leads.items():
-            leads_by_arm.setdefault(arm, []).append(leads)
-    for arm, datasets in leads_by_arm.items():
+        for arm, differences in relative_differences.items():
+            differences_by_arm.setdefault(arm, []).append(differences)
+    for arm, datasets in differences_by_arm.items():
         if len(datasets) > 1:
-            mean = fmean(fmean(leads.values()) for leads in datasets)
-            line = f"mean relative lead of {reference} on {arm} over {len(datasets)} datasets: {mean:+.1%}"
+            mean = fmean(fmean(differences.values()) for differences in datasets)
+            line = f"mean relative difference of {reference} from {arm} over {len(datasets)} datasets: {mean:+.1%}"
             seeds = set.intersection(*map(set, datasets))
             if len(seeds) > 1:
-                seed_means = [fmean(leads[seed] for leads in datasets) for seed in seeds]
+                seed_means = [fmean(differences[seed] for differences in datasets) for seed in seeds]
                 line += f" ({format_mean(seed_means, '.1%')} on the {len(seeds)} common seeds)"
             lines.append(line)
     return lines
 
 
 def format_summary(rows, reference="ours"):
-    """For each setting and dataset: each arm's mean mAP, and the lead of `reference` on it, paired by seed."""
+    """For each setting and dataset: each arm's mean mAP, and the difference of `reference` from it, paired by seed."""
     rows = [row for row in rows if row.get("map50") and row.get("map50_95")]
     sections = []
     for setting, setting_rows in group_rows(rows, lambda row: tuple(get_setting(row).items())).items():
@@ -140,8 +143,9 @@ def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("files", type=Path, nargs="+")
     parser.add_argument("--seeds", nargs="+", help="default: all")
-    parser.add_argument("--reference", default="ours", help="the arm whose lead is reported (default: ours)")
-    args, rows = parser.parse_args(argv), []
+    parser.add_argument("--reference", default="ours", help="the arm compared with the others (default: ours)")
+    args = parser.parse_args(argv)
+    rows = []
     for path in args.files:
         header, file_rows = read_table(path)
         require_columns(path, header)

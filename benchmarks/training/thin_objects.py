@@ -1,4 +1,7 @@
-"""Generate a YOLO dataset of thin bars that COCO's anchors do not match:  python -m benchmarks.thin_objects DIR"""
+"""Generate a YOLO dataset of thin bars that COCO's anchors do not match.
+
+python -m benchmarks.training.thin_objects DIR
+"""
 
 import sys
 from pathlib import Path

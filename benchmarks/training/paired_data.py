@@ -4,28 +4,26 @@ import logging
 import mmap
 import multiprocessing
 import random
-import tempfile
 import threading
 import warnings
 from collections import deque
 from concurrent.futures import ProcessPoolExecutor
 from itertools import islice
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from tqdm import tqdm
 
-from benchmarks import hosts, training_run
-from benchmarks.training_run import BATCH_SIZE
-
-VALIDATION_BATCH_SIZE = 2 * BATCH_SIZE
+from benchmarks import hosts
+from benchmarks.training import heads, paired_validation, stock_run, tiles
+from benchmarks.training.stock_run import BATCH_SIZE
 
 
 class Dataset(NamedTuple):
-    train: Any  # yolov5's LoadImagesAndLabels
-    val: Any
+    complete: Any  # yolov5's LoadImagesAndLabels of the training split, to which the anchors are fitted
+    train: Any  # the same, or its tiles
+    validation_batches: list
     class_names: dict
     hyp: dict  # with the loss gains scaled to the class count and image size
 
@@ -46,7 +44,7 @@ def import_yolov5(work_directory):
     from yolov5.utils.general import LOGGER
 
     LOGGER.setLevel(logging.ERROR)
-    training_run.disable_nms_timeout()
+    stock_run.disable_nms_timeout()
     torch.set_num_threads(1)  # the cores are for the workers, and an OpenMP thread pool is not fork-safe
 
 
@@ -56,63 +54,50 @@ def seed_generators(*keys):
     np.random.seed(seed)
 
 
-def build_model(class_count, weights_path, seed):
-    """Return yolov5n with each tensor of the .npz at `weights_path` (or None) whose shape matches."""
+def build_model(class_count, weights_path, seed, head="stock"):
+    """Return yolov5n with `head`, and each tensor of the .npz at `weights_path` (or None) whose shape matches."""
     from yolov5.models.yolo import Model
 
     torch.default_generator.manual_seed(seed)
-    model = Model(str(training_run.get_model_config_path()), nc=class_count)
+    model = Model(heads.build_model_config(head), nc=class_count)
     if weights_path:
-        state, weights = model.state_dict(), training_run.read_state_dict(weights_path)
-        model.load_state_dict({k: v for k, v in weights.items() if v.shape == state[k].shape}, strict=False)
+        state, weights = model.state_dict(), stock_run.read_state_dict(weights_path)
+        matching = {
+            name: value for name, value in weights.items() if name in state and value.shape == state[name].shape
+        }
+        model.load_state_dict(matching, strict=False)
     return model
 
 
-def load_dataset(data_path, img_size, input_size, hyp):
-    """Cache both splits in RAM. Training images are `input_size` windows of mosaics at the scale of `img_size`."""
+def load_dataset(data_path, img_size, tile_size, single_cls):
+    """Cache both splits in RAM at `img_size`, and cut them into tiles unless `tile_size` is None."""
     from yolov5.utils.dataloaders import LoadImagesAndLabels
 
-    data = training_run.read_data_yaml(data_path)
-    names = data["names"] if isinstance(data["names"], dict) else dict(enumerate(data["names"]))
-    hyp = {**hyp, "cls": hyp["cls"] * len(names) / 80, "obj": hyp["obj"] * (img_size / 640) ** 2}
-    options = {"hyp": hyp, "cache_images": "ram", "workers": 0}
-    train = LoadImagesAndLabels(data["train"], img_size, BATCH_SIZE, augment=True, **options)
+    data = stock_run.read_data_yaml(data_path)
+    names = ["item"] if single_cls else data["names"]
+    if not isinstance(names, dict):
+        names = dict(enumerate(names))
+    hyp = stock_run.read_stock_hyp()
+    hyp["cls"] *= len(names) / 80
+    hyp["obj"] *= (img_size / 640) ** 2
+    options = {"hyp": hyp, "cache_images": "ram", "workers": 0, "single_cls": single_cls}
+    train = complete = LoadImagesAndLabels(data["train"], img_size, BATCH_SIZE, augment=True, **options)
+    val = LoadImagesAndLabels(data["val"], img_size, paired_validation.BATCH_SIZE, rect=True, pad=0.5, **options)
+    if tile_size:
+        train = tiles.build_tile_dataset(complete, tiles.TRAIN_TILE_COUNT, tile_size)
+        val = tiles.build_tile_dataset(val, tiles.VALIDATION_TILE_COUNT, tile_size)
+        # Objectness is a mean over grid cells and the box loss one over targets, so density changes their balance.
+        hyp["obj"] *= tiles.compute_label_density(complete) / tiles.compute_label_density(train)
     if len(train) < BATCH_SIZE:
         raise SystemExit(f"{data_path} must have at least {BATCH_SIZE} training images, got {len(train)}")
-    train.mosaic_border = [input_size // 2 - img_size] * 2
-    val = LoadImagesAndLabels(data["val"], img_size, VALIDATION_BATCH_SIZE, rect=True, pad=0.5, **options)
-    return Dataset(train, val, names, hyp)
+    return Dataset(complete, train, paired_validation.load_batches(val), names, hyp)
 
 
-def estimate_target_capacity(dataset, input_size):
+def estimate_target_capacity(dataset):
     """Return a bound on the targets per batch that is rarely exceeded: a mosaic averages under 3 images' labels."""
     counts = np.array([len(labels) for labels in dataset.train.labels])
-    image_count = 3 * BATCH_SIZE * min(1, 1.5 * input_size / dataset.train.img_size)
+    image_count = 3 * BATCH_SIZE
     return int(image_count * counts.mean() + 2 * image_count**0.5 * counts.std()) + 64
-
-
-def load_validation_batches(dataset, device):
-    batches = []
-    for start in range(0, len(dataset.val), VALIDATION_BATCH_SIZE):
-        indices = range(len(dataset.val))[start : start + VALIDATION_BATCH_SIZE]
-        images, *annotations = dataset.val.collate_fn([dataset.val[index] for index in indices])
-        batches.append((images.to(device), *annotations))
-    return batches
-
-
-def validate_model(model, batches, class_names):
-    """Return the mAP columns from yolov5's validation, which converts `model` to half precision on a GPU."""
-    from yolov5 import val
-
-    model.names = class_names
-    batches = [(images, targets.clone(), *rest) for images, targets, *rest in batches]  # val.run scales the targets
-    # Each validation shape occurs only a few times, so autotuning would cost more than it saves.
-    autotune, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, False
-    with tempfile.TemporaryDirectory() as directory:
-        data = {"nc": len(class_names), "names": class_names}
-        metrics = val.run(data, model=model, dataloader=batches, plots=False, save_dir=Path(directory))[0]
-    torch.backends.cudnn.benchmark = autotune
-    return {"map50": round(float(metrics[2]), 5), "map50_95": round(float(metrics[3]), 5)}
 
 
 _worker_state = {}
@@ -124,10 +109,16 @@ def _initialize_worker(datasets, image_slots):
 
 def _compute_anchors(dataset_name, arm, seed, weights_path):
     dataset = _worker_state["datasets"][dataset_name]
-    model = build_model(len(dataset.class_names), weights_path, seed)
+    model = build_model(len(dataset.class_names), weights_path, seed, arm.head)
     seed_generators(seed)
-    columns = training_run.set_anchors(arm, seed, dataset.train, model, dataset.hyp["anchor_t"], dataset.train.img_size)
+    images = dataset.complete
+    columns = stock_run.set_anchors(arm.anchors, seed, images, model, dataset.hyp["anchor_t"], images.img_size)
     return model.model[-1].anchors.tolist(), columns
+
+
+def _compute_map(dataset_name, candidates):
+    dataset = _worker_state["datasets"][dataset_name]
+    return paired_validation.compute_map(candidates, dataset.validation_batches, dataset.class_names)
 
 
 def _load_batch(dataset_name, image_indices, seed, step, slot):
@@ -157,6 +148,10 @@ class WorkerPool(ProcessPoolExecutor):
     def submit_anchors(self, dataset_name, arm, seed, weights_path):
         """Return a future of the arm's anchors in grid units and of the columns that describe them."""
         return self.submit(_compute_anchors, dataset_name, arm, seed, weights_path)
+
+    def submit_validation(self, dataset_name, candidates):
+        """Return a future of the mAP columns, for the result of `predict_candidates`."""
+        return self.submit(_compute_map, dataset_name, candidates)
 
     def generate_batches(self, dataset_name, seed, epochs):
         """Yield (images, targets) for each step, without an epoch's incomplete batch. The next step reuses `images`.

@@ -13,12 +13,12 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from benchmarks.training_run import BATCH_SIZE
+from benchmarks.training.stock_run import BATCH_SIZE
 
 EXECUTION_MODES = ("eager", "graph", "streams", "fused")
 INITIAL_LOSS_SCALE = 4096.0
 MAX_GRADIENT_NORM = 10.0
-OBJECTNESS_GAINS = (4.0, 1.0, 0.4)
+OBJECTNESS_GAINS = {3: (4.0, 1.0, 0.4), 4: (4.0, 1.0, 0.25, 0.06)}  # by layer count, then by position
 PADDING_TARGET = (-1, 0, 0.5, 0.5, 0.1, 0.1)
 MAX_QUEUED_STEPS = 3
 
@@ -80,14 +80,18 @@ class DetectionLoss:
 
     def __init__(self, anchors, grid_sizes, batch_size, hyp):
         device, anchor_count = anchors.device, anchors.shape[1]
-        self.hyp, self.batch_size, self.anchor_count = hyp, batch_size, anchor_count
+        self.hyp = hyp
+        self.anchor_count = anchor_count
         self.anchors = anchors[:, None, :, None]
         self.anchor_index = torch.arange(anchor_count, device=device).view(-1, 1)
         self.grid_size = torch.tensor(grid_sizes, device=device).view(-1, 1, 1, 1)
         self.cell_offsets = anchors.new_tensor([[0, 0], [-0.5, 0], [0, -0.5], [0.5, 0], [0, 0.5]]).view(5, 1, 1, 2)
         row_counts = self.grid_size.flatten().square() * batch_size * anchor_count
         self.first_row = (row_counts.cumsum(0) - row_counts).view_as(self.grid_size)
-        self.objectness_weight = (anchors.new_tensor(OBJECTNESS_GAINS) / row_counts).repeat_interleave(row_counts)
+        self.gain = batch_size * 3 / len(anchors)  # train.py scales each loss gain to the layer count
+        self.objectness_weight = (anchors.new_tensor(OBJECTNESS_GAINS[len(anchors)]) / row_counts).repeat_interleave(
+            row_counts
+        )
 
     def assign_targets(self, targets):
         """Return each candidate's mask, row in the concatenated outputs, center within its cell, and size."""
@@ -127,7 +131,7 @@ class DetectionLoss:
         objectness = F.pad(ciou.detach().relu().flatten(), (1, 0)).index_select(0, last_rank)
         row_loss = F.binary_cross_entropy_with_logits(predictions[:, 4], objectness, reduction="none")
         objectness_loss = self.hyp["obj"] * (row_loss * self.objectness_weight).sum()
-        return ((candidate_loss * layer_mean_weight).sum() + objectness_loss) * self.batch_size
+        return ((candidate_loss * layer_mean_weight).sum() + objectness_loss) * self.gain
 
 
 class NativeBatchNorm(nn.BatchNorm2d):
@@ -146,7 +150,7 @@ def configure_blocks(model, execution):
         if execution == "streams":
             block.bn.__class__ = NativeBatchNorm
         elif execution == "fused":
-            from benchmarks.fused_norm import FusedBatchNormSiLU  # requires Triton
+            from benchmarks.training.fused_norm import FusedBatchNormSiLU  # requires Triton
 
             block.bn.__class__, block.act = FusedBatchNormSiLU, nn.Identity()
 

@@ -13,7 +13,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import hosts, run_table, training_run
+from benchmarks import hosts
+from benchmarks.training import run_table, stock_run
 
 DEFAULT_ARMS = ("default", "yolov5", "ours")
 
@@ -25,7 +26,7 @@ def train_in_subprocess(args, arm, seed):
         log_path = work_directory / "train.log"
         print(f"training {arm}, seed {seed}; its log is {log_path}", flush=True)
         context = multiprocessing.get_context("spawn")
-        process = context.Process(target=training_run.run_training, args=(args, arm, seed, work_directory))
+        process = context.Process(target=stock_run.run_training, args=(args, arm, seed, work_directory))
         process.start()
         process.join()
         if process.exitcode:
@@ -90,7 +91,3 @@ def main(argv=None):
             run_table.append_row(args.out, row)
     rows = [row for row in run_table.find_rows(args.out, setting) if int(row["seed"]) in args.seeds]
     print(run_table.format_summary(rows))
-
-
-if __name__ == "__main__":
-    main()

@@ -1,17 +1,19 @@
 """Fine-tune yolov5n with several anchor sets at once, on identical batches, and compare their mAP.
 
-    python -m benchmarks.paired_training DATA_YAML... --weights yolov5n.npz --seeds 0 1 2 --device 0 --out runs.csv
-    python -m benchmarks.paired_training --self-check --weights yolov5n.npz --device 0
-    python -m benchmarks.run_table runs.csv
+    python -m benchmarks.training.paired DATA_YAML... --weights yolov5n.npz --seeds 0 1 2 --device 0 --out runs.csv
+    python -m benchmarks.training.paired --self-check --weights yolov5n.npz --device 0
+    python -m benchmarks.training.run_table runs.csv
 
 A job trains all arms for one dataset and seed. An arm is `default`, `yolov5`, `ours`, `plain`, or the path of a model
-file with 3 x 3 anchors, in which {dataset} is replaced by the dataset's name. Runs that the CSV contains are skipped.
+file with 3 anchors per layer, in which {dataset} is replaced by the dataset's name. The suffix +p2 or +p2-appended
+adds a layer of stride 4. Runs that the CSV contains are skipped.
 
 The model, augmentation and validation are yolov5's; the loss, SGD and EMA are equivalent to its own. Unlike train.py,
 this drops the incomplete batch of each epoch, and a float16 overflow discards one batch instead of one update.
 """
 
 import argparse
+import copy
 import gc
 import math
 import os
@@ -19,13 +21,32 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import NamedTuple, Union
 
 import torch
 
-from benchmarks import paired_check, paired_data, paired_step, run_table, training, training_run
-from benchmarks.training_run import BATCH_SIZE
+from benchmarks.training import heads, paired_check, paired_data, paired_step, paired_validation, run_table, stock
+from benchmarks.training.stock_run import BATCH_SIZE
 
 FIRST_REPORT_STEP, REPORT_INTERVAL = 100, 1000
+
+
+class ArmSpec(NamedTuple):
+    anchors: Union[str, Path]
+    head: str
+
+
+def parse_arms(texts, dataset_name):
+    """Return {arm name: ArmSpec} for `texts` of the form ANCHORS or ANCHORS+HEAD."""
+    arms = {}
+    for text in texts:
+        head = next((head for head in heads.HEADS if text.endswith(f"+{head}")), "stock")
+        anchors = text.removesuffix(f"+{head}")
+        name = Path(anchors).stem + text.removeprefix(anchors)
+        if name in arms:
+            raise argparse.ArgumentTypeError(f"arm names (file stems) must be unique, got {name} twice")
+        arms[name] = ArmSpec(stock.parse_arm(anchors.replace("{dataset}", dataset_name)), head)
+    return arms
 
 
 def parse_device(text):
@@ -35,10 +56,11 @@ def parse_device(text):
 def parse_arguments(argv):
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     add = parser.add_argument
-    add("data", type=training.parse_existing_file, nargs="*")
-    add("--weights", type=training.parse_existing_file, required=True, help="yolov5n's state dict as .npz")
-    training.add_run_arguments(parser, img_size=640, epochs=100, parse_arm=str)
-    add("--crop-size", type=int, help="train on windows of this size at the object scale of --img, for a CPU")
+    add("data", type=stock.parse_existing_file, nargs="*")
+    add("--weights", type=stock.parse_existing_file, required=True, help="yolov5n's state dict as .npz")
+    stock.add_run_arguments(parser, img_size=640, epochs=100, parse_arm=str)
+    add("--tile-size", type=int, help="train and validate on tiles of this size at the object scale of --img")
+    add("--single-cls", action="store_true", help="merge all classes into one")
     add("--nominal-batch-size", type=int, default=64, help="images per optimizer update (default: 64)")
     add("--device", type=parse_device, default="cpu", help="cpu, or the index of a CUDA device")
     add("--workers", type=int, default=max(1, min(os.cpu_count() - 2, 14)), help="data loading processes")
@@ -57,21 +79,18 @@ def parse_arguments(argv):
 
     if args.workers < 1:
         parser.error(f"--workers must be at least 1, got {args.workers}")
-    args.input_size = args.crop_size or args.img
-    args.datasets = {training.get_dataset_name(path): path for path in args.data}
+    args.input_size = args.tile_size or args.img
+    args.datasets = {stock.get_dataset_name(path): path for path in args.data}
     if not args.data and not args.self_check:
         parser.error("at least one DATA_YAML is required")
     if args.img % 32 or args.input_size % 32 or args.input_size > args.img:
-        parser.error(f"--crop-size {args.input_size} and --img {args.img} must be multiples of 32, in ascending order")
+        parser.error(f"--tile-size {args.input_size} and --img {args.img} must be multiples of 32, in ascending order")
     if args.device.type != "cuda" and args.execution not in ("auto", "eager"):
         parser.error(f"--execution {args.execution} requires a CUDA device")
-    if len(args.datasets) < len(args.data) or len({Path(arm).stem for arm in args.arms}) < len(args.arms):
-        parser.error("dataset names and arm names (file stems) must be unique")
+    if len(args.datasets) < len(args.data):
+        parser.error("dataset names must be unique")
     try:
-        args.arms = {
-            name: {Path(arm).stem: training.parse_arm(arm.replace("{dataset}", name)) for arm in args.arms}
-            for name in args.datasets
-        }
+        args.arms = {name: parse_arms(args.arms, name) for name in args.datasets}
     except argparse.ArgumentTypeError as error:
         parser.error(str(error))
     return args
@@ -88,16 +107,21 @@ def find_pending_jobs(args, setting):
     return {job: arm_names for job, arm_names in jobs.items() if arm_names}
 
 
-def build_trainer(args, dataset, seed, arm_anchors):
-    models = [paired_data.build_model(len(dataset.class_names), args.weights, seed) for _ in arm_anchors]
-    for model, anchors in zip(models, arm_anchors):
+def build_trainer(args, dataset, seed, arms):
+    """Return a trainer for `arms`, a list of (head, anchors in grid units)."""
+    initial_models = {
+        head: paired_data.build_model(len(dataset.class_names), args.weights, seed, head) for head in dict(arms)
+    }
+    models = []
+    for head, anchors in arms:
+        model = copy.deepcopy(initial_models[head])
         model.model[-1].anchors[:] = torch.tensor(anchors)
-        model.half().float()  # as train.py does before its first step
+        models.append(model.half().float())  # as train.py does before its first step
     return paired_step.PairedTrainer(
         models,
         dataset.hyp,
         input_size=args.input_size,
-        target_capacity=paired_data.estimate_target_capacity(dataset, args.input_size),
+        target_capacity=paired_data.estimate_target_capacity(dataset),
         device=args.device,
         execution=args.execution,
     )
@@ -117,38 +141,43 @@ def train_arms(trainer, batches, schedule):
             print(f"  step {step}/{len(schedule)}: {rate}, loader wait {loader_wait / elapsed:.0%}, loss {losses}")
 
 
-def run_job(args, pool, dataset_name, seed, arms, setting):
-    """Train `arms`, which maps each name to its anchors and their columns, and append one row per arm."""
-    dataset, start = pool.datasets[dataset_name], time.perf_counter()
-    trainer = build_trainer(args, dataset, seed, [anchors for anchors, _ in arms.values()])
+def run_job(args, pool, dataset_name, seed, arms):
+    """Train `arms`, which maps each name to its anchors and their columns. Return (row, future of mAP) for each."""
+    dataset = pool.datasets[dataset_name]
+    start = time.perf_counter()
+    specs = args.arms[dataset_name]
+    trainer = build_trainer(args, dataset, seed, [(specs[name].head, anchors) for name, (anchors, _) in arms.items()])
     steps_per_epoch = len(dataset.train) // BATCH_SIZE
     schedule = list(paired_step.generate_schedule(dataset.hyp, args.epochs, steps_per_epoch, args.nominal_batch_size))
     training_start = time.perf_counter()
     train_arms(trainer, pool.generate_batches(dataset_name, seed, args.epochs), schedule)
-    validation_start = time.perf_counter()
-    batches = paired_data.load_validation_batches(dataset, args.device)
+
+    inference_start = time.perf_counter()
+    torch.backends.cudnn.benchmark = False  # each validation shape occurs too rarely to amortize autotuning
+    image_batches = [images.to(args.device) for images, *_ in dataset.validation_batches]
     job_columns = {
-        **setting,
         "dataset": dataset_name,
         "seed": seed,
         "device": torch.cuda.get_device_name(args.device) if trainer.is_cuda else "cpu",
         "truncated_targets": trainer.truncated_target_count,
     }
-    for (arm_name, (_, anchor_columns)), arm in zip(arms.items(), trainer.arms):
-        metrics = paired_data.validate_model(arm.export_ema_model(), batches, dataset.class_names)
-        run_table.append_row(args.out, {**job_columns, "arm": arm_name, **anchor_columns, **metrics})
-        print(f"  {arm_name}: mAP50 {metrics['map50']}, mAP50-95 {metrics['map50_95']}", end="")
-        print(f", {arm.count_overflows()} overflows")
+    results = []
+    for (name, (_, anchor_columns)), arm in zip(arms.items(), trainer.arms):
+        candidates = paired_validation.predict_candidates(arm.export_ema_model(), image_batches)
+        results.append(
+            ({**job_columns, "arm": name, **anchor_columns}, pool.submit_validation(dataset_name, candidates))
+        )
     print(
-        f"  setup {training_start - start:.1f} s, training {validation_start - training_start:.1f} s, "
-        f"validation {time.perf_counter() - validation_start:.1f} s, {trainer.truncated_target_count} targets truncated"
+        f"  setup {training_start - start:.1f} s, training {inference_start - training_start:.1f} s, "
+        f"inference {time.perf_counter() - inference_start:.1f} s, "
+        f"overflows {[arm.count_overflows() for arm in trainer.arms]}"
     )
+    return results
 
 
 def run_jobs(args, jobs, setting, start):
-    hyp = training_run.read_stock_hyp()
     datasets = {
-        name: paired_data.load_dataset(args.datasets[name], args.img, args.input_size, hyp)
+        name: paired_data.load_dataset(args.datasets[name], args.img, args.tile_size, args.single_cls)
         for name in dict.fromkeys(name for name, _ in jobs)
     }
     with paired_data.WorkerPool(datasets, args.input_size, args.workers) as pool:
@@ -159,7 +188,6 @@ def run_jobs(args, jobs, setting, start):
         }
         if args.device.type == "cuda":
             torch.cuda.set_device(args.device)
-            torch.backends.cudnn.benchmark = args.autotune
         job_arms = {job: {arm: future.result() for arm, future in arms.items()} for job, arms in futures.items()}
         for index, ((name, seed), arms) in enumerate(job_arms.items()):
             elapsed = time.perf_counter() - start
@@ -167,7 +195,9 @@ def run_jobs(args, jobs, setting, start):
                 print(f"--time-limit {args.time_limit:g} s exceeded: {len(jobs) - index} jobs not started")
                 break
             print(f"job {index + 1}/{len(jobs)} at {elapsed:.0f} s: {name}, seed {seed}")
-            run_job(args, pool, name, seed, arms, setting)
+            torch.backends.cudnn.benchmark = args.autotune
+            for row, future in run_job(args, pool, name, seed, arms):
+                run_table.append_row(args.out, {**setting, **row, **future.result()})
             gc.collect()  # destroying a CUDA graph during the next capture would invalidate that capture
 
 
@@ -181,7 +211,8 @@ def main(argv=None):
         epochs=args.epochs,
         weights=args.weights.name,
         trainer="paired",
-        crop_size=args.crop_size,
+        tile_size=args.tile_size,
+        single_cls=args.single_cls or None,
         nominal_batch_size=args.nominal_batch_size,
     )
     run_table.prepare_file(args.out)

@@ -1,0 +1,1 @@
+"""Training benchmarks: how the anchors change mAP. docs/training.md has the results."""
