@@ -19,7 +19,7 @@ _EXPORTS = {
     "diagnostics.report": ["FitReport", "check_fit"],
     "diagnostics.darknet": ["check_darknet"],
     "fitting.darknet": ["fit_darknet"],
-    "fitting.model": ["ModelFit", "evolve_anchors", "fit_by_layer", "fit_model"],
+    "fitting.model": ["evolve_anchors", "fit_by_layer", "fit_model"],
     "diagnostics.plot": ["plot_anchors", "plot_sweep"],
     "diagnostics.sweep": ["sweep_anchors"],
     "yolov5.autoanchor": ["check_anchor_order", "check_anchors", "kmean_anchors"],
@@ -38,7 +38,6 @@ if TYPE_CHECKING:
     from .diagnostics.report import check_fit as check_fit
     from .diagnostics.sweep import sweep_anchors as sweep_anchors
     from .fitting.darknet import fit_darknet as fit_darknet
-    from .fitting.model import ModelFit as ModelFit
     from .fitting.model import evolve_anchors as evolve_anchors
     from .fitting.model import fit_by_layer as fit_by_layer
     from .fitting.model import fit_model as fit_model

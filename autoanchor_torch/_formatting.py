@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 import shlex
 import sys
@@ -46,7 +47,9 @@ def format_comparison(scores: Mapping[str, Any], before_title: str = "before") -
 def _format_metric(key: str, value: float | str) -> str:
     if isinstance(value, str):
         return value
-    return f"{value:,}" if isinstance(value, int) else f"{value:.2f}" if key == "aat" else f"{value:.4f}"
+    if isinstance(value, int):
+        return f"{value:,}"
+    return f"{value:.2f}" if key == "aat" else f"{value:.4f}"
 
 
 def _get_display_width(text: str) -> int:
@@ -75,16 +78,22 @@ def format_yaml_block(anchors: Tensor, strides: Tensor | None = None, digits: in
 def format_percent(fraction: float) -> str:
     """Return a percentage with enough decimals that it rounds to neither 0% nor 100%."""
     margin = min(fraction, 1 - fraction)
-    return f"{fraction:.{0 if margin >= 0.1 or not margin else 1 if margin >= 0.001 else 3}%}"
+    if margin >= 0.1 or margin <= 0:
+        return f"{fraction:.0%}"
+    if margin >= 0.001:
+        return f"{fraction:.1%}"
+    return f"{fraction:.{max(3, -math.floor(math.log10(100 * margin)))}%}"
 
 
-def format_command(words: Sequence[str]) -> str:
+def format_command(arguments: Sequence[str]) -> str:
     """Return a command line, quoted for cmd.exe on Windows and for POSIX shells elsewhere."""
-    return " ".join(map(_quote_for_cmd, words)) if sys.platform == "win32" else shlex.join(words)
+    if sys.platform == "win32":
+        return " ".join(map(_quote_for_cmd, arguments))
+    return shlex.join(arguments)
 
 
-def _quote_for_cmd(word: str) -> str:
-    if re.fullmatch(r"[\w@+:./\\-]+", word):
-        return word
+def _quote_for_cmd(argument: str) -> str:
+    if re.fullmatch(r"[\w@+:./\\-]+", argument):
+        return argument
     # cmd.exe expands % even between quotes, and the C runtime reads backslashes before a quote as escapes.
-    return "^%".join('"' + re.sub(r"(\\+)$", r"\1\1", part) + '"' for part in word.split("%"))
+    return "^%".join('"' + re.sub(r"(\\+)$", r"\1\1", part) + '"' for part in argument.split("%"))

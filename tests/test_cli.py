@@ -174,7 +174,7 @@ def test_fit_writes_anchors_that_pass_the_requested_min_bpr(tmp_path, run):
 
 
 def test_main_exits_with_3_after_a_crash(tmp_path, run, monkeypatch):
-    monkeypatch.setattr("autoanchor_torch.cli.commands.check_fit", mock.Mock(side_effect=MemoryError))
+    monkeypatch.setattr("autoanchor_torch.cli.commands.build_problem", mock.Mock(side_effect=MemoryError))
     assert "MemoryError" in run("check", write_dataset(tmp_path, [[9, 9]]), status=3).err
 
 
@@ -190,7 +190,8 @@ def test_commands_warn_of_dropped_labels_and_few_sizes(tmp_path, run, log, comma
 def test_fit_warns_of_anchors_that_v6_reverses(tmp_path, run, log, options, expected):
     model = write_file(tmp_path / "model.yaml", f"anchors: 3\n{HEAD}")
     run("fit", write_dataset(tmp_path, generate_sizes(50, low=150)), "--model", model, "--write", *options)
-    assert ("autoanchor run" in log.text) == expected
+    assert ("v6.0" in log.text) == expected
+    assert ("YOLOU" in log.text) != expected
 
 
 def test_fit_prints_grid_units_and_rejects_a_size_in_grid_units(tmp_path, run, capsys):

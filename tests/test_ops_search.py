@@ -85,6 +85,23 @@ def test_get_schedule_swaps_only_for_few_sizes(size_count, has_swaps):
     assert bool(schedule.swap_generations) == has_swaps
 
 
+@pytest.mark.parametrize("static", [False, True])
+def test_get_schedule_scales_the_population_with_effort(static):
+    configs = [search.SearchConfig(MatchRule.from_metric(), 9, effort=effort) for effort in (8, 16)]
+    narrow, wide = (search.get_schedule(config, static, 1000) for config in configs)
+    assert (wide.restarts, wide.survivors) == (2 * narrow.restarts, 2 * narrow.survivors)
+
+
+@pytest.mark.parametrize(
+    "n, thr, metric, expected",
+    [(9, 4, "ratio", 1), (9, 2, "ratio", 4), (3, 4, "ratio", 3), (9, 4, "iou", 4), (99, 4, "iou", 1)],
+)
+def test_get_schedule_searches_harder_problems_with_more_effort(n, thr, metric, expected):
+    schedule = search.get_schedule(search.SearchConfig(MatchRule.from_metric(metric, thr), n), False, 1000)
+    assert schedule.restarts >= 8
+    assert schedule.effort == expected
+
+
 def test_cross_parents_joins_parts_of_two_sets():
     parents = generate_sizes(12).log().view(2, 6, 2).movedim(-1, 0)
     children = cross_parents(parents, 50, make_random_stream())

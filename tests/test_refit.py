@@ -10,8 +10,12 @@ import torch
 import autoanchor_torch as at
 from autoanchor_torch.fitting import refit
 from autoanchor_torch.fitting.evaluation import Evaluation
-from autoanchor_torch.fitting.objective import MIN_ANCHOR_STRIDES, finalize_anchors
+from autoanchor_torch.fitting.export import enlarge_to_keep_order, finalize_anchors
+from autoanchor_torch.fitting.objective import MIN_ANCHOR_STRIDES, WeightedSizes, build_constraints
+from autoanchor_torch.fitting.problem import build_problem
+from autoanchor_torch.fitting.unused import reset_unused_anchors
 from autoanchor_torch.ops.layers import COCO_ANCHORS
+from autoanchor_torch.ops.metrics import MatchRule
 from benchmarks.common import load_dataset, make_detector
 from tests.helpers import (
     compute_resolved_fraction,
@@ -98,7 +102,7 @@ def test_fit_model_ignores_image_order_box_positions_and_current_anchors(seed):
     model = make_detector(COCO * 50)
     at.check_anchors(shuffled, model)
     assert torch.equal(get_head_anchors(model), expected)
-    assert torch.equal(at.fit_by_layer(at.load_boxes(shuffled), STRIDES[0], COCO).anchors, expected)
+    assert torch.equal(at.fit_by_layer(at.load_boxes(shuffled), STRIDES[0]).anchors, expected)
 
 
 @pytest.mark.parametrize("img_size", [160, 640])
@@ -130,7 +134,7 @@ def test_fit_by_layer_resolves_boxes_of_every_shape(strides, device):
 
 
 def test_fit_by_layer_gives_coarse_layers_their_minimum_size():
-    _, middle, coarse = at.fit_by_layer(TEXT_LINES, STRIDES[0], None, 2).anchors
+    _, middle, coarse = at.fit_by_layer(TEXT_LINES, STRIDES[0], per_layer=2).anchors
     assert middle.min() == MIN_ANCHOR_STRIDES * 16
     assert coarse.min() >= MIN_ANCHOR_STRIDES * 32
 
@@ -138,6 +142,34 @@ def test_fit_by_layer_gives_coarse_layers_their_minimum_size():
 def test_fit_by_layer_spreads_unneeded_anchors_over_the_input():
     anchors = at.fit_by_layer(generate_sizes(500, low=3, high=6), STRIDES[0]).anchors
     assert score_with_oracle(np.geomspace(8, 640, 50).repeat(2).reshape(-1, 2), anchors).bpr == 1
+
+
+def test_fit_by_layer_gives_unused_anchors_the_same_size_for_every_seed():
+    wh = generate_sizes(2000, low=3, high=12)
+    for seed in range(5):
+        assert at.fit_by_layer(wh, STRIDES[0], seed=seed).anchors[2].tolist() == [[127, 127], [202, 202], [320, 320]]
+
+
+def test_reset_unused_anchors_keeps_the_only_match_of_a_size():
+    sizes = WeightedSizes(torch.tensor([[10.0, 10], [600, 40]]), torch.tensor([1, 1e-5]))
+    anchors, strides, size = (
+        torch.tensor([[10.0, 10], [50, 50], [500, 45]]),
+        torch.tensor([8.0, 8, 16]),
+        torch.full((2,), 640.0),
+    )
+    constraints = build_constraints(strides, 3, size, size, True)
+    result = reset_unused_anchors(anchors, sizes, MatchRule.from_metric(), strides, constraints)
+    torch.testing.assert_close(result, torch.tensor([[10, 10], [(8 * 320) ** 0.5] * 2, [500, 45]]))
+
+
+def test_enlarge_to_keep_order_satisfies_the_mean_area_rule_within_the_input():
+    anchors, strides = torch.tensor([[40.0, 40], [50, 50], [60, 60], [100, 50]]), torch.tensor([8.0, 16])
+    enlarged = enlarge_to_keep_order(anchors, strides, torch.tensor([130.0, 130]))
+    assert torch.equal(enlarged[:3], anchors[:3])
+    assert enlarged[2:].prod(1).sum() / 16**2 > enlarged[:2].prod(1).sum() / 8**2
+    assert enlarged.max() <= 130
+    assert enlarge_to_keep_order(enlarged, strides, torch.tensor([130.0, 130])) is None
+    assert enlarge_to_keep_order(anchors, strides, torch.tensor([100.0, 100])) is None
 
 
 def test_fit_by_layer_takes_the_scales_from_the_hyperparameters():
@@ -170,15 +202,6 @@ def test_finalize_anchors_separates_duplicates(side):
     assert 0.6 * side < separated[1:].min() <= separated.max() <= min(1.5 * side, 160)
 
 
-@pytest.mark.parametrize("miss_rate, attempt_count", [(0.004, 1), (0.0041, 2)])
-def test_refit_anchors_retries_once_for_unmatched_scaled_labels(monkeypatch, miss_rate, attempt_count):
-    attempts, search = [], refit._run_attempt
-    monkeypatch.setattr(refit, "_run_attempt", lambda *args: attempts.append(args[2]) or search(*args))
-    monkeypatch.setattr(Evaluation, "scaled_miss_rate", miss_rate)
-    at.fit_model(TEXT_LINES)
-    assert len(attempts) == attempt_count
-
-
 def test_finalize_anchors_only_rounds_a_buildable_set():
     anchors = torch.tensor([[3.14, 31.94], [32.4, 200.6]])
     rounded = finalize_anchors(anchors, torch.tensor([8.0, 16]), torch.tensor([640.0, 640]))
@@ -209,16 +232,47 @@ def test_fit_model_raises_the_recall_weight_until_bpr_passes(outlier_count, min_
     assert score_with_oracle(wh, at.fit_model(wh, n=2, min_bpr=0.9).anchors).bpr < 1
 
 
-def test_refit_anchors_escalates_through_every_attempt(monkeypatch):
-    attempts, search = [], refit._run_attempt
-    monkeypatch.setattr(refit, "_run_attempt", lambda *args: attempts.append(args[2]) or search(*args))
-    monkeypatch.setattr(Evaluation, "scaled_miss_rate", 0)
-    wh = np.repeat([[3, 3], [600, 3], [3, 600], [600, 600]], 10, 0)
-    at.fit_model(make_dataset(wh, np.arange(40) // 10), n=2, layers=2)
-    by_layer = [(0, 4), (0.01, 4), (0.01, 30), (0.1, 30), (0.001, 1000)]
-    plain = [(0, 1), (0.01, 1), *by_layer[2:]]
-    assert [attempt[:2] for attempt in attempts] == [*by_layer, (0.01, 30), (0.001, 1000), *plain]
-    assert [attempt.by_stride for attempt in attempts[4:7]] == [True, False, False]
+@pytest.mark.parametrize(
+    "coarse_sides, expected_side, expected_count",
+    [
+        ([500, 300, 200, 100], 500, 1),  # the first that passes ends the loop
+        ([100, 110, 500, 300], 500, 3),
+        ([100, 110, 120, 500], 500, 4),  # only the plain fit passes
+        ([100, 140, 110, 120], 140, 4),  # none passes, so the highest BPR decides
+        ([140, 150, 160, 170], 140, 4),  # an earlier attempt wins a tie
+    ],
+)
+def test_refit_anchors_selects_the_best_attempt(monkeypatch, coarse_sides, expected_side, expected_count):
+    results = [(torch.tensor([[10.0, 10], [side, side]]), 0) for side in coarse_sides]
+    monkeypatch.setattr(refit, "_run_attempt", lambda *_: results.pop(0))
+    wh = np.repeat([[10, 10], [520, 520], [1000, 1000]], [800, 100, 100], 0)
+    assert at.fit_model(wh, n=2, layers=2).anchors[1].tolist() == [[expected_side] * 2]
+    assert 4 - len(results) == expected_count
+
+
+def test_fit_by_layer_gives_the_prior_its_documented_weight():
+    """Two anchors cover one size of label and a prior from 8 to 640 px. A heavier prior would take the second too."""
+    wh = np.repeat([[10, 10], [16, 16]], [70, 30], 0)
+    hyp = {"scale": 0, "mosaic": 0, "translate": 0}
+    finest = at.fit_by_layer(wh, (4, 64), per_layer=2, hyp=hyp).anchors[0]
+    assert finest.tolist() == [[10, 10], [16, 16]]
+    labels = build_problem(wh, hyp=hyp).training_sizes
+    assert labels.weights[-64:].sum() / labels.weights.sum() == pytest.approx(0.02 / 1.52, rel=1e-3)
+
+
+def test_fit_model_names_three_of_many_low_recall_classes():
+    wh = np.vstack([generate_matched_sizes(1000), [[0.3, 0.3]] * 500])
+    fit = at.fit_model(make_dataset(wh, np.r_[[0] * 1000, 1 + np.arange(500) % 50]))
+    assert len(fit.starved) == 50
+    assert "class 3 (0 of 10 boxes matched) and 47 more" in "".join(fit.shortfalls)
+
+
+@pytest.mark.parametrize("metric", ["iou", lambda wh, anchors: at.iou_metric(wh, anchors).sqrt()])
+def test_fit_model_with_another_metric_is_limited_by_given_strides_only(metric):
+    wh = generate_sizes(300, low=5, high=24)
+    assert at.fit_model(wh, metric=metric).anchors.max() <= 24
+    anchors = at.fit_model(wh, metric=metric, strides=(32, 8, 16)).anchors
+    assert (anchors.amax(2).amin(1) >= torch.tensor([64, 0, 32])).all()
 
 
 def test_fit_model_gives_bpr_priority_over_strides():
@@ -251,12 +305,13 @@ def test_fit_model_reports_why_bpr_cannot_pass():
     assert not at.fit_model(TEXT_LINES).shortfalls
 
 
-def make_evaluation(bpr, starved=0, value=1.0, placeholders=False, training_bpr=1.0):
-    problem = SimpleNamespace(min_bpr=0.98, is_by_layer=True, boxes=SimpleNamespace(names={}))
+def make_evaluation(bpr, starved=0, value=1.0, placeholders=False, training_bpr=1.0, is_by_layer=True):
+    problem = SimpleNamespace(min_bpr=0.98, is_by_layer=is_by_layer, boxes=SimpleNamespace(names={}))
     evaluation = Evaluation(problem, COCO * (not placeholders))
     unmatched = range(round(1000 * (1 - bpr)))
-    vars(evaluation).update(match_counts=range(1000), unmatched=unmatched, value=value, training_bpr=training_bpr)
-    vars(evaluation).update(starved=dict.fromkeys(range(starved), (0, 10)))
+    vars(evaluation).update(_matches=SimpleNamespace(counts=range(1000)), unmatched=unmatched)
+    vars(evaluation).update(value=value, training_bpr=training_bpr)
+    vars(evaluation).update(low_recall_classes=dict.fromkeys(range(starved), (0, 10)))
     return evaluation
 
 
@@ -268,6 +323,8 @@ def make_evaluation(bpr, starved=0, value=1.0, placeholders=False, training_bpr=
         ({"bpr": 1, "value": 2, "training_bpr": 0.9981}, {"bpr": 1}, False, True),
         ({"bpr": 1, "value": 2, "training_bpr": 0.9979}, {"bpr": 1}, False, False),
         ({"bpr": 1, "training_bpr": 0.5}, {"bpr": 0.98}, True, True),
+        ({"bpr": 1, "value": 2, "training_bpr": 0.5, "is_by_layer": False}, {"bpr": 1}, False, True),
+        ({"bpr": 0.9, "value": 2, "training_bpr": 0.5}, {"bpr": 0.9}, False, True),
         ({"bpr": 1, "value": 0.5}, {"bpr": 0.99}, False, False),
         ({"bpr": 0.91, "value": 0.5}, {"bpr": 0.9}, True, True),
         ({"bpr": 0.9, "value": 2}, {"bpr": 0.9}, False, True),
@@ -290,11 +347,11 @@ def test_should_replace_prefers_passing_anchors_to_failing_ones():
         assert not bad.should_replace(good, force)
 
 
-@pytest.mark.parametrize("total, unmatched, is_starved", [(10, 6, True), (10, 5, False), (9, 9, False)])
-def test_check_fit_starves_a_class_of_ten_that_is_mostly_unmatched(total, unmatched, is_starved):
+@pytest.mark.parametrize("total, unmatched, has_low_recall", [(10, 6, True), (10, 5, False), (9, 9, False)])
+def test_check_fit_reports_a_class_of_ten_that_is_mostly_unmatched(total, unmatched, has_low_recall):
     wh = np.vstack([generate_matched_sizes(2000), [[600, 3]] * unmatched, generate_matched_sizes(total - unmatched)])
     boxes = at.load_boxes(make_dataset(wh, [0] * 2000 + [7] * total))
-    assert at.check_fit(boxes, COCO).starved == ({7: (total - unmatched, total)} if is_starved else {})
+    assert at.check_fit(boxes, COCO).starved == ({7: (total - unmatched, total)} if has_low_recall else {})
 
 
 @pytest.mark.parametrize("options", [{}, {"metric": "iou"}, {"scales": (0.9, 1.1)}, {"weights": 1 / RARE_LARGE[:, 0]}])
@@ -375,12 +432,6 @@ def test_fit_model_skips_invalid_sizes_with_their_weights():
 def test_fit_model_rejects_weights_of_another_length(weights):
     with pytest.raises(ValueError, match=r"^weights "):
         at.fit_model(TEXT_LINES, weights=weights)
-
-
-@pytest.mark.parametrize("anchors", [COCO.view(9, 2), COCO[:2]])
-def test_fit_by_layer_rejects_anchors_with_another_number_of_layers(anchors):
-    with pytest.raises(ValueError, match="strides"):
-        at.fit_by_layer(TEXT_LINES, STRIDES[0], anchors)
 
 
 def test_fit_model_reports_labels_that_only_a_failing_fit_could_decode():

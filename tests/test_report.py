@@ -13,8 +13,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import autoanchor_torch as at
-from autoanchor_torch.diagnostics.report import FitReport
-from autoanchor_torch.fitting.hyperparameters import as_hyp, get_dataset_hyp
+from autoanchor_torch.diagnostics.advice import Finding, list_findings
+from autoanchor_torch.fitting.hyperparameters import get_dataset_hyp, resolve_hyp
 from autoanchor_torch.ops.layers import COCO_ANCHORS
 from benchmarks.common import make_detector
 from tests.helpers import generate_matched_sizes, generate_sizes, make_dataset, score_pair, write_file
@@ -203,8 +203,8 @@ def test_advised_refit_raises_training_bpr_and_is_not_advised_again(tmp_path, ru
         ("scale: 0\nanchors: 0", (4, 100, (1, 1), False)),
     ],
 )
-def test_as_hyp_reads_a_file(tmp_path, text, expected):
-    hyp = as_hyp(write_file(tmp_path / "hyp.yaml", text))
+def test_resolve_hyp_reads_a_file(tmp_path, text, expected):
+    hyp = resolve_hyp(write_file(tmp_path / "hyp.yaml", text))
     assert (hyp.anchor_t, hyp.max_aspect, tuple(round(s, 6) for s in hyp.scales), hyp.discards_anchors) == expected
 
 
@@ -268,7 +268,7 @@ def build_report(rows, anchors=COCO, native_size=640, cls=0, **options):
 
 
 def has_advice(report, text):
-    return any(text in line for line in report.list_advice())
+    return any(text in line for line in report.advice()[1:])
 
 
 @pytest.mark.parametrize(
@@ -327,10 +327,12 @@ def test_advice_reports_over_0_1_percent_thin_labels(count, expected):
 
 
 @pytest.mark.parametrize("count, expected", [(5, False), (15, True)])
-@pytest.mark.parametrize("sampled", [False, True])
-def test_advice_reports_over_1_percent_unmatched_targets(count, expected, sampled):
+def test_advice_reports_over_1_percent_unmatched_targets(count, expected, log):
     report = build_report([(1000 - count, 30, 30), (count, 300, 8)], hyp={"scale": 0, "mosaic": 0, "translate": 0})
-    assert has_advice(FitReport(report.evaluation, sampled), "after augmentation") == expected
+    assert has_advice(report, "after augmentation") == expected
+    report.boxes.source_dataset.hyp = {"scale": 0, "mosaic": 0, "translate": 0}
+    at.check_anchors(report.boxes, make_detector())
+    assert ("after augmentation" in log.text) == expected
 
 
 @pytest.mark.parametrize("count, expected", [(9, True), (11, False)])
@@ -381,7 +383,7 @@ def test_far_anchors_are_outside_1_to_16_strides(fine, coarse, expected):
 def test_advice_names_a_far_anchor_that_a_refit_would_move():
     report = at.check_fit(generate_sizes(99, low=5, high=12), [[[5, 5]], [[20, 20]], [[6, 7]]], strides=(8, 16, 32))
     assert has_advice(report, "6,7 on stride 32")
-    assert not any("6,7" in line for line in report.list_advice(is_refitted=True))
+    assert not any("6,7" in finding.message for finding in list_findings(report, remedy=None))
 
 
 @pytest.mark.parametrize("low, high, n", [(2.5, 6, 9), (200, 600, 9), (3, 600, 9), (3, 600, 3)])
@@ -389,6 +391,14 @@ def test_advice_never_suggests_refitting_a_default_fit(low, high, n):
     wh, hyp = generate_sizes(300, low=low, high=high), {"scale": 0.9}
     anchors = at.fit_model(wh, n=n, layers=3, hyp=hyp).anchors
     assert not has_advice(at.check_fit(wh, anchors, hyp=hyp), "autoanchor fit")
+
+
+@pytest.mark.parametrize("middle_side, expected", [(32, False), (31, True)])
+def test_advice_suggests_a_refit_for_unmatched_targets_unless_the_anchors_may_be_one(middle_side, expected):
+    anchors = [[[30, 30]], [[middle_side, 40]], [[64, 64]]]
+    report = at.check_fit([[30, 30]], anchors, hyp={"scale": 0.9})
+    assert has_advice(report, "after augmentation")
+    assert has_advice(report, "autoanchor fit") == expected
 
 
 def test_check_fit_accepts_an_array_as_img_size_and_copies_its_input():
@@ -418,7 +428,8 @@ def test_advice_verdict_names_the_bpr_threshold_that_is_missed():
 
 
 def test_to_text_has_at_most_25_lines_for_one_class_with_every_finding(monkeypatch):
-    monkeypatch.setattr(FitReport, "list_advice", lambda *_, **__: [f"finding {index}" for index in range(11)])
+    findings = [Finding("code", 0, f"finding {index}") for index in range(11)]
+    monkeypatch.setattr("autoanchor_torch.diagnostics.report.list_findings", lambda *_: findings)
     report = build_report([(99, 30, 30), (1, 2, 2)], [[[8 << layer] * 2] for layer in range(7)])
     assert len(report.to_text().splitlines()) <= 25
     assert "6 more findings" in report.to_text()

@@ -14,6 +14,8 @@ from PIL import Image
 
 import autoanchor_torch as at
 from autoanchor_torch import check_anchor_order, check_anchors, kmean_anchors
+from autoanchor_torch.diagnostics.background_plot import wait_for_plot
+from autoanchor_torch.diagnostics.metrics import FitMetrics
 from autoanchor_torch.fitting.evaluation import Evaluation
 from autoanchor_torch.models.head import Head
 from autoanchor_torch.yolov5 import autoanchor
@@ -39,9 +41,10 @@ def run_check(wh, cls=0, model=None, **options):
     return get_pixel_anchors(model)
 
 
-def run_check_in_trainer(wh, model, directory, plots=True):
-    opt = SimpleNamespace(save_dir=str(directory))  # noqa: F841  # found by name, like `plots`
+def run_check_in_trainer(wh, model, directory, plots=True, **options):
+    opt = SimpleNamespace(save_dir=str(directory), **options)  # noqa: F841  # found by name, like `plots`
     check_anchors(make_dataset(wh), model)
+    wait_for_plot()
 
 
 def parse_logged_anchors(log):
@@ -160,9 +163,10 @@ def test_check_anchors_refits_a_model_with_only_anchor_grid(shape, stride_attrib
     check_anchors(make_dataset(generate_matched_sizes(100)), model)
     assert torch.equal(model.anchor_grid, COCO.view(shape))
     check_anchors(make_dataset(THIN), model)
-    expected = run_check(THIN, plain=stride_attribute is None)
-    torch.testing.assert_close(model.anchor_grid, expected.view(shape))
-    assert ("fitted without them" in log.text) == (stride_attribute is None)
+    is_one_layer = stride_attribute is None and len(shape) == 2
+    torch.testing.assert_close(model.anchor_grid, run_check(THIN, plain=is_one_layer).view(shape))
+    assert log.text.count("Assuming strides 8 16 32") == (2 if stride_attribute is None and not is_one_layer else 0)
+    assert at.check_fit(make_dataset(THIN), model).good
 
 
 def test_check_anchors_keeps_the_unit_of_a_head_in_pixels():
@@ -357,9 +361,9 @@ def test_check_anchors_reports_no_good_fit_if_over_10_percent_are_dropped(droppe
 @pytest.mark.parametrize(
     "owner, name, replacement",
     [
-        (at.FitReport, "dropped", property(raise_error)),
-        (at.FitReport, "list_advice", raise_error),
-        (Evaluation, "list_shortfalls", raise_error),
+        (FitMetrics, "dropped", property(raise_error)),
+        (autoanchor, "list_quick_findings", raise_error),
+        (Evaluation, "list_unmet_criteria", raise_error),
         (Evaluation, "training_bpr", property(raise_error)),
     ],
 )
@@ -369,7 +373,7 @@ def test_check_anchors_logs_an_error_in_the_advice(owner, name, replacement, is_
     anchors = run_check(wh)
     assert score_with_oracle(wh, anchors).bpr == 1
     torch.testing.assert_close(parse_logged_anchors(log), anchors)
-    if is_refitted or owner is at.FitReport:
+    if is_refitted or name != "list_unmet_criteria":
         assert any("ZeroDivisionError" in warning for warning in get_warnings(log))
     log.clear()
 
@@ -390,12 +394,33 @@ def test_check_anchors_saves_a_refit_to_the_run_directory(initial, plots, tmp_pa
             image.verify()
 
 
-def test_check_anchors_saves_passing_anchors_only_over_those_of_an_earlier_run(tmp_path):
+def test_check_anchors_saves_passing_anchors_and_plots_them_only_over_an_earlier_plot(tmp_path):
     run_check_in_trainer(generate_matched_sizes(50), make_detector(), tmp_path)
-    assert not list(tmp_path.iterdir())
-    write_file(tmp_path / "anchors.yaml", "anchors: [[1, 2]]")
-    run_check_in_trainer(generate_matched_sizes(50), make_detector(), tmp_path, plots=False)
+    assert [path.name for path in tmp_path.iterdir()] == ["anchors.yaml"]
     assert torch.equal(at.read_anchors(tmp_path / "anchors.yaml").anchors, COCO)
+    write_file(tmp_path / "anchors.png")
+    run_check_in_trainer(generate_matched_sizes(50), make_detector(), tmp_path)
+    assert (tmp_path / "anchors.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_check_anchors_under_evolve_saves_nothing_and_gives_no_advice_to_reuse_a_generation(tmp_path, log):
+    dataset, model = make_dataset(THIN), make_detector(PLACEHOLDERS)
+    dataset.hyp = {"anchors": 3}
+    opt = SimpleNamespace(save_dir=str(tmp_path), evolve=300)
+    check_anchors(dataset, model)
+    assert score_with_oracle(THIN, get_pixel_anchors(model)).bpr == 1
+    assert not list(tmp_path.iterdir())
+    assert not re.search("paste|delete that key", log.text)
+    opt.evolve = None
+    check_anchors(dataset, model)
+    assert "delete that key" in log.text
+
+
+def test_check_anchors_takes_multi_scale_from_the_trainer(tmp_path):
+    model = make_detector()
+    run_check_in_trainer(THIN, model, tmp_path, plots=False, multi_scale=True)
+    assert torch.equal(get_pixel_anchors(model), run_check(THIN, scales=(0.5, 1.5)))
+    assert not torch.equal(get_pixel_anchors(model), run_check(THIN))
 
 
 def test_check_anchors_saves_nothing_outside_a_trainer(tmp_path, monkeypatch):
@@ -406,7 +431,7 @@ def test_check_anchors_saves_nothing_outside_a_trainer(tmp_path, monkeypatch):
 
 
 def test_check_anchors_saves_only_the_yaml_without_matplotlib(tmp_path, monkeypatch, log):
-    monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
     run_check_in_trainer(THIN, make_detector(), tmp_path)
     assert [path.name for path in tmp_path.iterdir()] == ["anchors.yaml"]
     assert not any("not saved" in warning for warning in get_warnings(log))

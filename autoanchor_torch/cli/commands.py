@@ -6,42 +6,58 @@ import json
 import os
 import time
 from argparse import Namespace
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from .._constants import MIN_BPR
 from .._formatting import format_command, format_comparison
 from .._logging import logger
-from ..datasets.boxes import Boxes, load_boxes
-from ..diagnostics.darknet import DarknetReport, check_darknet
+from ..datasets.annotations import Annotations
+from ..datasets.boxes import load_boxes
+from ..diagnostics.advice import list_findings, warn_of_few_sizes, warn_of_small_labels
+from ..diagnostics.darknet import DarknetReport, build_darknet_report
+from ..diagnostics.input_size import recommend_input
 from ..diagnostics.plot import create_figure, plot_anchors, plot_sweep, save_crops
-from ..diagnostics.report import DISCARDED_ANCHORS, FitReport, check_fit, merge_reasons, recommend_input
-from ..diagnostics.sweep import sweep_anchors
-from ..fitting.darknet import fit_darknet
-from ..fitting.evaluation import Evaluation, FitProblem
-from ..fitting.hyperparameters import Hyp, as_hyp
-from ..fitting.model import fit_model
-from ..fitting.refit import warn_of_few_sizes, warn_of_small_labels
-from ..models.anchors import ModelAnchors
+from ..diagnostics.rendering import merge_reasons
+from ..diagnostics.report import FitReport
+from ..diagnostics.sweep import sweep_problem
+from ..fitting.darknet import refit_darknet
+from ..fitting.evaluation import Evaluation
+from ..fitting.hyperparameters import Hyp, resolve_hyp
+from ..fitting.model import compare_refit, fit_model, get_coco_model, get_layout, refit_model
+from ..fitting.problem import FitProblem, build_problem, log_assumed_strides
+from ..models.anchors import DarknetHeads, ModelAnchors
 from ..models.formats import FORMATS_WITH_STRIDES, format_anchors, round_anchors
 from ..models.io import is_writable, read_anchors, write_anchors
-from ..ops.device import limit_threads, resolve_device, select_search_device
-from ..ops.layers import COCO_ANCHORS, COCO_STRIDES, is_reversed_in_grid_units
-from ..ops.metrics import MatchRule
+from ..ops.device import limit_threads, resolve_device
+from ..ops.layers import COCO_STRIDES, is_order_reversed, is_reversed_in_grid_units
 from ..ops.scoring import score_anchors
-from ..ops.validation import as_strides, check_above, check_count
+from ..ops.validation import ArrayLike, check_above, check_count
+
+LabelReader = Callable[[], Annotations]
 
 NEEDS_REFIT = 1
 
-_REPEATED_OPTIONS = "split", "data_format", "single_cls", "stretch", "hyp", "thr", "max_aspect", "strides", "min_bpr"
-_NOT_FOR_DARKNET = "layers", "strides", "hyp", "thr", "max_aspect", "plain", "min_bpr"
-_DEFAULTS = {"split": "train", "min_bpr": MIN_BPR, "plain": False, "single_cls": False}
+_REPEATED_OPTIONS = (
+    "split",
+    "data_format",
+    "single_cls",
+    "stretch",
+    "hyp",
+    "thr",
+    "max_aspect",
+    "rect",
+    "multi_scale",
+    "strides",
+    "min_bpr",
+)
+_NOT_FOR_DARKNET = "layers", "strides", "hyp", "thr", "max_aspect", "rect", "plain", "min_bpr"
+_DEFAULTS = {"split": "train", "min_bpr": MIN_BPR, "plain": False, "single_cls": False, "rect": False}
 _BITMAP_SUFFIXES = ".png", ".jpg", ".jpeg"
 _PLOT_SUFFIXES = *_BITMAP_SUFFIXES, ".svg", ".pdf"
 _DEFAULT_CROPS, _MAX_CROPS = 36, 600
@@ -56,41 +72,35 @@ _DEMO_CLASSES = {
 }
 
 
-class _Inputs(NamedTuple):
-    boxes: Boxes
-    model: ModelAnchors | None
-    hyp: Hyp  # with --thr as its `anchor_t`
-    metric: str
-    device: torch.device
-
-
 class _Fitted(NamedTuple):
     model: ModelAnchors
     old_anchors: Tensor
     scores: dict[str, Any]
     is_kept: bool
+    evaluation: Evaluation | None = None  # for a darknet cfg there is none
 
 
-def run_check(args: Namespace) -> int:
+def run_check(args: Namespace, read_labels: LabelReader) -> int:
     check_count(args.limit or 0, "--limit", 0)
     _check_output_path(args.crops, "--crops", _BITMAP_SUFFIXES)
     if args.model is None and len(args.strides or COCO_STRIDES) != len(COCO_STRIDES):
         raise ValueError("--strides needs --model, or 3 numbers for yolov5's default COCO anchors")
-    boxes, model, hyp, _, device = _read_inputs(args)
+    model = _read_optional_model(args)
     if model is None:
         logger.info("No --model: checking yolov5's default COCO anchors")
-        model = ModelAnchors(torch.tensor(COCO_ANCHORS, dtype=torch.float32)).as_built(args.strides)
+        model = ModelAnchors(get_coco_model().anchors).as_built(args.strides)
+    problem = _read_problem(args, read_labels, model)
+    boxes = problem.boxes
     report: FitReport | DarknetReport
     if model.darknet:
-        report = check_darknet(boxes, model, device=device)
+        report = build_darknet_report(problem, model.darknet)
     else:
         warn_of_small_labels(boxes.wh)
-        report = check_fit(boxes, model, hyp=hyp, min_bpr=args.min_bpr)
-        _log_assumed_strides(args, model, report.strides)
+        report = FitReport(Evaluation(problem, model.as_built().anchors))
     command = _get_fit_command(args)
     print(json.dumps(report.to_dict(command)) if args.format == "json" else report.to_text(args.limit, command))
     if args.plot:
-        plot_anchors(boxes, model.as_built(), thr=hyp.anchor_t, path=args.plot)
+        plot_anchors(boxes, model.as_built(), thr=problem.rule.thr, path=args.plot)
     if args.crops:
         count = _DEFAULT_CROPS if args.limit is None else min(args.limit or _MAX_CROPS, _MAX_CROPS)
         save_crops(boxes, merge_reasons(report.get_flagged_labels(), count), args.crops)
@@ -98,13 +108,21 @@ def run_check(args: Namespace) -> int:
 
 
 @limit_threads()
-def run_fit(args: Namespace) -> int:
+def run_fit(args: Namespace, read_labels: LabelReader) -> int:
     if args.write and not (args.model and is_writable(args.model)):
         raise ValueError(
             "--write needs --model with a model file (.yaml or .cfg): a checkpoint's weights depend on its anchors"
         )
-    boxes, model, hyp, metric, _ = inputs = _read_inputs(args)
-    fitted, old_anchors, scores, is_kept = (_fit_darknet if model and model.darknet else _fit_layers)(args, inputs)
+    model = _read_optional_model(args)
+    if model and model.darknet:
+        problem = _read_problem(args, read_labels, model)
+        result = _fit_darknet(args, problem, model.darknet)
+    else:
+        strides, per_layer = get_layout(model, args.n, args.layers, args.strides)
+        problem = _read_problem(args, read_labels, model, strides)
+        result = _fit_layers(args, problem, model, per_layer)
+    fitted, old_anchors, scores, is_kept, evaluation = result
+    boxes = problem.boxes
     for line in format_comparison(scores, "before" if model else "before (COCO anchors)"):
         logger.info(line)
     if is_kept:
@@ -113,19 +131,18 @@ def run_fit(args: Namespace) -> int:
     width, height = map(round, boxes.input_size)
     fitted = replace(fitted, img_size=(width, height))
     # Assumed strides appear only in the formats that require strides.
-    has_strides = args.strides or (model and model.strides is not None) or args.format in FORMATS_WITH_STRIDES
+    has_strides = not problem.are_strides_assumed or args.format in FORMATS_WITH_STRIDES
     text = _format_model(args, fitted if has_strides else replace(fitted, strides=None), scores | {"boxes": len(boxes)})
     if args.write and not is_kept:
         _write_model(args.model, fitted, args.strides)
     elif args.format in (None, "yaml") and not fitted.darknet:
         _warn_of_grid_unit_order(fitted)
     print(text)
-    if metric == "ratio":
-        problem = FitProblem(boxes, fitted.strides, MatchRule.from_metric(metric, hyp.anchor_t), hyp, args.min_bpr)
-        for line in FitReport(Evaluation(problem, fitted.anchors)).list_advice(is_refitted=True):
-            (logger.warning if line == DISCARDED_ANCHORS else logger.info)(line)
+    if evaluation and problem.rule.is_ratio:
+        for finding in list_findings(FitReport(evaluation), remedy=None):
+            logger.log(finding.level, finding.message)
     if args.plot:
-        plot_anchors(boxes, fitted, old_anchors, hyp.anchor_t, path=args.plot)
+        plot_anchors(boxes, fitted, old_anchors, problem.rule.thr, path=args.plot)
     return 0
 
 
@@ -141,17 +158,15 @@ def run_show(args: Namespace) -> int:
     return 0
 
 
-def run_sweep(args: Namespace) -> int:
-    boxes, model, hyp, metric, _ = inputs = _read_inputs(args)
-    strides = model.as_built().strides if model else args.strides or COCO_STRIDES
-    assert strides is not None
-    size = round(max(boxes.input_size))
+def run_sweep(args: Namespace, read_labels: LabelReader) -> int:
+    model = _read_optional_model(args)
+    problem = _read_problem(args, read_labels, model)
+    size = round(max(problem.boxes.input_size))
     sizes = {size} if args.multi_scale else {size // 2, size, size * 2}
-    if metric == "ratio" and not args.multi_scale:
-        sizes.add(recommend_input(boxes, hyp, as_strides(strides).tolist()).img_size)
-    settings = {"strides": strides, "plain": args.plain, "hyp": hyp, "metric": metric}
-    settings |= {"per_layer": model.anchors.shape[1]} if model else {}
-    rows = sweep_anchors(boxes, args.n, args.sizes or sorted(sizes), **settings, **_get_search_settings(args, inputs))
+    if problem.rule.is_ratio and not args.multi_scale:
+        sizes.add(recommend_input(problem.boxes, problem.hyp, problem.strides.tolist()).img_size)
+    per_layer = (model or get_coco_model()).anchors.shape[1]
+    rows = sweep_problem(problem, per_layer, args.n, args.sizes or sorted(sizes), seed=args.seed, effort=args.effort)
     print(json.dumps([row.to_dict() for row in rows]) if args.format == "json" else rows)
     if args.plot:
         plot_sweep(rows, path=args.plot)
@@ -182,33 +197,34 @@ def generate_street_scenes(box_count: int, seed: int = 0) -> SimpleNamespace:
     return SimpleNamespace(labels=per_image, shapes=rng.choice([(1280, 720), (1280, 960)], image_count))
 
 
-def _fit_darknet(args: Namespace, inputs: _Inputs) -> _Fitted:
-    assert inputs.model is not None
-    result = fit_darknet(inputs.boxes, inputs.model, **_get_search_settings(args, inputs))
-    return _Fitted(result.model, inputs.model.anchors, result.to_dict(), result.kept)
+def _fit_darknet(args: Namespace, problem: FitProblem, heads: DarknetHeads) -> _Fitted:
+    result = refit_darknet(problem, heads, seed=args.seed, effort=args.effort)
+    return _Fitted(result.model, heads.as_model().anchors, result.to_dict(), result.kept)
 
 
-def _fit_layers(args: Namespace, inputs: _Inputs) -> _Fitted:
-    boxes, model, hyp, metric, _ = inputs
-    warn_of_small_labels(boxes.wh)
-    settings = {"layers": args.layers, "strides": args.strides, "plain": args.plain, "min_bpr": args.min_bpr}
-    result = fit_model(boxes, model, args.n, hyp=hyp, metric=metric, **settings, **_get_search_settings(args, inputs))
-    assert result.old_anchors is not None
-    assert result.strides is not None
-    warn_of_few_sizes(boxes.wh, result.anchors[..., 0].numel())
+def _fit_layers(args: Namespace, problem: FitProblem, model: ModelAnchors | None, per_layer: int) -> _Fitted:
+    wh = problem.boxes.wh
+    warn_of_small_labels(wh)
+    warn_of_few_sizes(wh, per_layer * len(problem.strides))
+    refit, previous = refit_model(problem, model, per_layer, seed=args.seed, effort=args.effort)
+    result = compare_refit(refit, previous)
     scores = result.to_dict()
-    if metric == "ratio":
-        _log_assumed_strides(args, model, result.strides.tolist())
-    else:
-        for metrics, anchors in (scores["before"], result.old_anchors), (scores, result.anchors):
-            metrics["mean_iou"] = round(float(score_anchors(boxes, anchors.flatten(0, 1), metric="iou").mean_best), 6)
+    if problem.rule.is_iou:
+        for metrics, anchors in (scores["before"], previous.anchors), (scores, result.anchors):
+            metrics["mean_iou"] = round(float(score_anchors(wh, anchors.flatten(0, 1), metric="iou").mean_best), 6)
     for message in result.shortfalls:
         logger.warning(message)
-    return _Fitted(ModelAnchors(result.anchors, result.strides), result.old_anchors, scores, result.kept)
+    fitted = ModelAnchors(result.anchors, result.strides)
+    return _Fitted(fitted, previous.anchors, scores, result.kept, refit.evaluation)
+
+
+def _read_optional_model(args: Namespace) -> ModelAnchors | None:
+    return None if args.model is None else _read_model(args)
 
 
 def _read_model(args: Namespace) -> ModelAnchors:
-    path, model = args.model, read_anchors(args.model, getattr(args, "layers", None), strides=args.strides)
+    path = args.model
+    model = read_anchors(path, getattr(args, "layers", None), strides=args.strides)
     if model.placeholders:
         logger.warning(f"{path} has placeholder anchors, which were never fitted")
     if model.stale_yaml:
@@ -218,10 +234,11 @@ def _read_model(args: Namespace) -> ModelAnchors:
     return model
 
 
-def _read_inputs(args: Namespace) -> _Inputs:
-    """Combine the options, which have priority, with the model's settings, and validate both before a long scan."""
-    model = None if args.model is None else _read_model(args)
-    darknet = model and model.darknet
+def _read_problem(
+    args: Namespace, read_labels: LabelReader, model: ModelAnchors | None, default_strides: ArrayLike = COCO_STRIDES
+) -> FitProblem:
+    """Validate the options, which is done before the long scan of the dataset, and then build the problem."""
+    darknet = model.darknet if model else None
     is_for_darknet = darknet or (model is None and args.format == "darknet")
     metric = getattr(args, "metric", None) or ("iou" if is_for_darknet else "ratio")
     if darknet:
@@ -231,50 +248,61 @@ def _read_inputs(args: Namespace) -> _Inputs:
             raise ValueError(f"{rejected} is not for {args.model}: darknet matches by IoU, with the cfg's masks")
     elif model:
         model.as_built()  # raises if the strides are unknown
-    hyp = as_hyp(args.hyp, model.hyp if model else None, args.max_aspect)
     if args.thr is not None:
         check_above(args.thr, "--thr", 1)
-        hyp = replace(hyp, anchor_t=args.thr)
+    if args.multi_scale and not 0 < args.multi_scale[0] <= args.multi_scale[1]:
+        raise ValueError("--multi-scale must be the minimum and then the maximum long side, such as 320 960")
+    hyp = resolve_hyp(args.hyp, None, model.hyp if model else None, max_aspect=args.max_aspect)
+    _check_plot(args.plot)
+    device = resolve_device(args.device) if args.device else None
+
+    size = args.img_size or (model and model.img_size) or (640, 640)
+    stretch = bool(darknet and darknet.stretch) if args.stretch is None else args.stretch
+    problem = build_problem(
+        load_boxes(read_labels(), size, stretch=stretch, single_cls=args.single_cls),
+        model,
+        img_size=None if darknet else size,  # a cfg's anchors are for its own size, so another gets a warning
+        strides=None if model else args.strides,
+        default_strides=default_strides,
+        hyp=hyp,
+        thr=args.thr,
+        rect=args.rect,
+        metric=metric,
+        min_bpr=getattr(args, "min_bpr", MIN_BPR),
+        plain=getattr(args, "plain", False),
+        weights=args.weights,
+        scales=args.multi_scale and tuple(side / max(size) for side in args.multi_scale),
+        device=device,
+    )
+    _log_problem(args, problem, model)
+    return problem
+
+
+def _log_problem(args: Namespace, problem: FitProblem, model: ModelAnchors | None) -> None:
+    boxes = problem.boxes
+    hyp = problem.hyp
     if model and model.hyp and args.hyp is None:
         logger.info(f"Using the hyperparameters of {args.model}: anchor_t {hyp.anchor_t:g}, scale {hyp.scale:g}")
     if args.max_aspect is None and hyp.max_aspect != Hyp.max_aspect:
         logger.info(f"These are yolov7's or v5.0's hyperparameters, so --max-aspect defaults to {hyp.max_aspect:g}")
-    _check_plot(args.plot)
-    requested_device = resolve_device(args.device) if args.device else None
-
+    size = "{} {:g}x{:g} px".format("stretched to" if boxes.stretched else "at", *boxes.input_size)
     origin = f", as in {args.model}" if model and model.img_size and not args.img_size else ""
-    size = args.img_size or (model and model.img_size) or (640, 640)
-    if model and not darknet:  # a cfg's anchors are for its own size, so another size gets a warning
-        model = replace(model, img_size=size)
-    stretch = bool(darknet and darknet.stretch) if args.stretch is None else args.stretch
-    boxes = load_boxes(args.read_labels(), size, stretch=stretch, single_cls=args.single_cls)
-    device = select_search_device(requested_device, boxes.wh.device, len(boxes))
-    logger.info(
-        f"{len(boxes):,} boxes {'stretched to' if stretch else 'at'} {size[0]}x{size[1]} px{origin}, on {device}"
-    )
-    return _Inputs(boxes, model, hyp, metric, device)
-
-
-def _get_search_settings(args: Namespace, inputs: _Inputs) -> dict[str, Any]:
-    settings = {"seed": args.seed, "effort": args.effort, "device": inputs.device, "weights": args.weights}
-    if args.multi_scale:
-        if not 0 < args.multi_scale[0] <= args.multi_scale[1]:
-            raise ValueError("--multi-scale must be the minimum and then the maximum long side, such as 320 960")
-        settings["scales"] = tuple(side / max(inputs.boxes.input_size) for side in args.multi_scale)
-    return settings
+    logger.info(f"{len(boxes):,} boxes {size}{origin}, on {problem.device}")
+    if problem.rule.is_ratio:
+        log_assumed_strides(problem)
 
 
 def _get_fit_command(args: Namespace) -> str:
     """Return the `fit` command with the dataset, model and settings of this `check`."""
-    words = ["autoanchor", "fit", args.data]
+    arguments = ["autoanchor", "fit", args.data]
     if args.model:
-        words += ["--model", args.model, "--write"] if is_writable(args.model) else ["--model", args.model]
+        arguments += ["--model", args.model, "--write"] if is_writable(args.model) else ["--model", args.model]
     if args.img_size:
         width, height = args.img_size
-        words += ["--img-size", f"{width}x{height}" if width != height else str(width)]
+        arguments += ["--img-size", f"{width}x{height}" if width != height else str(width)]
     for flag, values in _get_options(args, _REPEATED_OPTIONS).items():
-        words += [flag, *values]
-    return format_command(words)
+        arguments += [flag, *values]
+    return format_command(arguments)
 
 
 def _get_options(args: Namespace, names: Iterable[str]) -> dict[str, list[str]]:
@@ -302,11 +330,6 @@ def _check_output_path(path: str | None, flag: str, suffixes: tuple[str, ...]) -
         raise FileNotFoundError(f"{flag} {path} is in a directory that does not exist")
 
 
-def _log_assumed_strides(args: Namespace, model: ModelAnchors | None, strides: list[float]) -> None:
-    if len(strides) > 1 and not args.strides and (model is None or model.strides is None):
-        logger.info(f"Assuming strides {' '.join(f'{stride:g}' for stride in strides)}: pass --strides if they differ")
-
-
 def _format_model(args: Namespace, model: ModelAnchors, json_keys: dict[str, Any]) -> str:
     """Return the anchors in the format of `args`, with `json_keys` added to JSON."""
     name = args.format or ("darknet" if model.darknet else "yaml")
@@ -331,7 +354,14 @@ def _write_model(path: str, model: ModelAnchors, strides: list[float] | None) ->
 
 
 def _warn_of_grid_unit_order(model: ModelAnchors) -> None:
-    if model.strides is not None and is_reversed_in_grid_units(model.anchors, model.strides):
+    if model.strides is None:
+        return
+    if is_reversed_in_grid_units(model.anchors, model.strides):
         logger.warning(
             "yolov5 v6.0, v6.1 and their forks build these anchors reversed and scaled: use `autoanchor run`"
+        )
+    elif is_order_reversed(model.anchors / model.strides.view(-1, 1, 1), model.strides):
+        logger.warning(
+            "forks that order layers by mean area in grid units, such as YOLOU, build these anchors reversed: use "
+            "`autoanchor run` with them. yolov5 and yolov7 build them as written"
         )

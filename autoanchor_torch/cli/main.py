@@ -11,7 +11,6 @@ import sys
 import traceback
 from argparse import Namespace
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
 
 from .. import __version__
 from .._constants import ANCHOR_FORMATS, DATA_FORMATS, MIN_BOXES_FOR_CUDA, MIN_BPR
@@ -34,10 +33,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # escape what the terminal cannot encode
     try:
-        with _prefetch_labels(args) as args.read_labels:
-            from . import commands
-
-            status: int = getattr(commands, f"run_{args.command}")(args)
+        status = _run_command(args)
         sys.stdout.flush()
     except BrokenPipeError:  # piped into `head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -52,23 +48,29 @@ def main(argv: Sequence[str] | None = None) -> int:
     return status
 
 
-def _prefetch_labels(args: Namespace) -> AbstractContextManager[object]:
-    """Read the labels while torch is imported, which takes about as long as reading a large dataset."""
-    if "data" not in args:
-        return nullcontext()
+def _run_command(args: Namespace) -> int:
+    if args.command in ("show", "demo"):
+        from .commands import run_demo, run_show
+
+        return {"show": run_show, "demo": run_demo}[args.command](args)
+
     from ..datasets.dispatch import prefetch_labels
 
-    return prefetch_labels(args.data, args.split, args.data_format)
+    # The labels are read while torch is imported, which takes about as long as reading a large dataset.
+    with prefetch_labels(args.data, args.split, args.data_format) as read_labels:
+        from .commands import run_check, run_fit, run_sweep
+
+        return {"check": run_check, "fit": run_fit, "sweep": run_sweep}[args.command](args, read_labels)
 
 
 def _run_trainer(args: Namespace) -> int:
     from ..yolov5.monkey_patch import prepare_script, unpatch
 
-    if not args.words:
+    if not args.arguments:
         return _report_error(ValueError("pass a script to run, such as train.py, or -m and a module"))
     try:
         run = prepare_script(
-            args.words,
+            args.arguments,
             args.module,
             args.local_rank,
             force=args.force,
@@ -149,7 +151,7 @@ def build_parser() -> argparse.ArgumentParser:
     run.add_argument("--device", help=f"where a refit searches: {_DEVICES}")
     run.add_argument("-m", dest="module", action="store_true", help="run a module, such as yolov5.train")
     # One list for the script and its arguments, because argparse consumes a "--" that follows a positional.
-    run.add_argument("words", nargs=argparse.REMAINDER, metavar="SCRIPT", help="train.py and its arguments")
+    run.add_argument("arguments", nargs=argparse.REMAINDER, metavar="SCRIPT", help="train.py and its arguments")
 
     demo = add_command("demo", "fit a generated dataset, and print before and after")
     _add_plot(demo)
@@ -178,6 +180,9 @@ def _add_data(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--thr", type=float, help="the trainer's anchor_t (default: as in the hyperparameters)")
     aspect_help = "the aspect ratio from which the trainer drops a box (default: 100; 20 with a v5.0 or yolov7 --hyp)"
     parser.add_argument("--max-aspect", type=float, metavar="RATIO", help=aspect_help)
+    parser.add_argument("--rect", action="store_true", help="the trainer runs with --rect, which has no mosaic")
+    scale_help = "the trainer varies the long side over this range; its --multi-scale is 320 960 at 640 px"
+    parser.add_argument("--multi-scale", type=int, nargs=2, metavar=("MIN", "MAX"), help=scale_help)
     parser.add_argument("--device", help=_DEVICES)
 
 
@@ -210,9 +215,6 @@ def _add_search(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--metric", choices=("ratio", "iou"), help="(default: ratio, or iou for a darknet cfg)")
     weights_help = "give small boxes more weight, or give all classes the same weight"
     parser.add_argument("--weights", type=_parse_weights, metavar="{small,balanced}", help=weights_help)
-    parser.add_argument(
-        "--multi-scale", type=int, nargs=2, metavar=("MIN", "MAX"), help="fit a range of long sides, such as 320 960"
-    )
     parser.add_argument("--seed", type=int, default=0, help="(default: 0)")
     parser.add_argument("--effort", type=int, metavar="N", help="population size factor, from 1 to 64")
 

@@ -10,15 +10,16 @@ from torch import Tensor
 
 from .._constants import MIN_BPR
 from .._formatting import format_table
-from ..datasets.boxes import Boxes, as_boxes
-from ..fitting.darknet import compute_assigned_iou, fit_darknet, read_darknet_heads
+from ..datasets.boxes import Boxes
+from ..fitting.darknet import compute_assigned_iou, read_darknet_heads, refit_darknet
+from ..fitting.problem import FitProblem, build_problem
 from ..models.anchors import DarknetHeads
 from ..models.formats import anchors_to_dict
 from ..models.io import Model
 from ..ops.device import Device, limit_threads
 from ..ops.scoring import BLOCK_PAIRS
 from ..ops.validation import Sizes
-from .report import format_class_table, format_flagged_labels, join_paragraphs, labels_to_dicts
+from .rendering import format_class_table, format_flagged_labels, join_paragraphs, labels_to_dicts
 
 MIN_IOU_GAIN = 0.05
 """The gain in mean IoU from a refit at which `check_darknet` fails."""
@@ -129,7 +130,12 @@ def check_darknet(boxes: Sizes, model: Model, *, device: Device | None = None) -
         ValueError: If `model` is not a darknet cfg, or an argument has a wrong shape or value.
     """
     heads = read_darknet_heads(model)
-    labels = as_boxes(boxes, heads.img_size)
+    return build_darknet_report(build_problem(boxes, heads.as_model(), metric="iou", device=device), heads)
+
+
+@limit_threads()
+def build_darknet_report(problem: FitProblem, heads: DarknetHeads) -> DarknetReport:
+    labels = problem.boxes
     blocks = labels.wh.split(BLOCK_PAIRS["cpu"] // len(heads.table))
     ious, best = map(torch.cat, zip(*(compute_assigned_iou(heads.used, block, heads.table).max(1) for block in blocks)))
     fractions = best[ious > 0].bincount(minlength=len(heads.table)) / len(labels)
@@ -137,13 +143,14 @@ def check_darknet(boxes: Sizes, model: Model, *, device: Device | None = None) -
     classes, group, counts = labels.cls.unique(return_inverse=True, return_counts=True)
     means = group.bincount(ious.double()) / counts
 
-    fit, fault = fit_darknet(labels.wh, heads.as_model(), device=device, effort=1), None
+    fit = refit_darknet(problem, heads, effort=1)
+    failure = None
     if 1 - len(unassigned) / len(labels) <= MIN_BPR:
-        fault = f"{len(unassigned):,} of {len(labels):,} boxes are closest to an anchor that is in no section's mask"
+        failure = f"{len(unassigned):,} of {len(labels):,} boxes are closest to an anchor that is in no section's mask"
     elif fit.after - fit.before >= MIN_IOU_GAIN:
-        fault = f"A refit would raise mean IoU from {fit.before:.4f} to {fit.after:.4f}"
+        failure = f"A refit would raise mean IoU from {fit.before:.4f} to {fit.after:.4f}"
     return DarknetReport(
-        fault=fault,
+        fault=failure,
         mean_iou=fit.before,
         refit_iou=fit.after,
         classes=dict(zip(classes.tolist(), map(ClassIou, counts.tolist(), means.tolist()))),

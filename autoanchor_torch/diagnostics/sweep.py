@@ -4,25 +4,24 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
-from torch import Tensor
 
 from .._constants import MIN_BPR
 from .._formatting import as_numbers, format_table
 from .._logging import track_progress
-from ..datasets.boxes import Boxes, as_boxes
+from ..datasets.boxes import InputSize
 from ..fitting.augmentation import measure_dropped
-from ..fitting.evaluation import FitProblem
-from ..fitting.hyperparameters import HypSource, as_hyp
+from ..fitting.hyperparameters import HypSource
+from ..fitting.problem import FitProblem, build_problem
 from ..fitting.refit import refit_anchors
-from ..ops.device import Device, limit_threads, select_search_device
-from ..ops.layers import COCO_STRIDES
-from ..ops.metrics import MatchRule, Metric
-from ..ops.scoring import compute_scores
-from ..ops.validation import ArrayLike, Scales, Sizes, as_strides, check_above, check_count
-from .report import P2_STRIDE, Recommendation, recommend_input, scores_to_dict
+from ..ops.device import Device, limit_threads
+from ..ops.metrics import Metric
+from ..ops.validation import MAX_ANCHORS, ArrayLike, Scales, Sizes, as_strides, check_above, check_count
+from .input_size import P2_STRIDE, Recommendation, recommend_input
+from .metrics import scores_to_dict
 
 _MAX_DEFAULT_PER_LAYER = 6
 _IOU_TOLERANCE = 0.05
@@ -61,6 +60,8 @@ class Sweep(list[SweepRow]):
 
     def to_text(self) -> str:
         """Return what `autoanchor sweep` prints."""
+        if not self:
+            return "[]"
         header, *lines = format_table("size", [(f"{row.img_size:g}", _get_columns(row)) for row in self]).splitlines()
         lines = [f"{line}  <- recommended" if row.recommended else line for line, row in zip(lines, self)]
         note = "Pixels and predictions are relative to the current setting. A better fit does not imply a higher mAP."
@@ -71,7 +72,7 @@ class Sweep(list[SweepRow]):
         return "\n".join(["\n- ".join(self.reasons), "", header, *lines, "", note])
 
     def __repr__(self) -> str:
-        return self.to_text() if self else "[]"
+        return self.to_text()
 
 
 @limit_threads()
@@ -80,12 +81,13 @@ def sweep_anchors(
     counts: Iterable[int] | None = None,
     img_sizes: Sequence[float] | None = None,
     *,
-    img_size: float | None = None,
-    strides: ArrayLike = COCO_STRIDES,
+    img_size: InputSize | None = None,
+    strides: ArrayLike | None = None,
     per_layer: int = 3,
     plain: bool = False,
     hyp: HypSource | None = None,
     max_aspect: float | None = None,
+    rect: bool | None = None,
     thr: float | None = None,
     metric: Metric = "ratio",
     weights: ArrayLike | str | None = None,
@@ -103,13 +105,14 @@ def sweep_anchors(
         counts: Total numbers of anchors. One that is not a multiple of the layer count is fitted as one layer. By
             default 1 to 6 per layer, and a head with an added layer of half the finest stride.
         img_sizes: Long sides in pixels. By default `img_size` and, if `counts` is None too, the recommended size.
-        img_size: The current long side in pixels, by default that of `Boxes`, or else 640.
-        strides: (layers,) pixels of the current model.
+        img_size: The current input, as in `fit_model`.
+        strides: (layers,) pixels of the current model, by default 8, 16 and 32.
         per_layer: The current model's number of anchors per layer.
         plain: As in `fit_model`.
-        hyp: As in `check_fit`.
-        max_aspect: As in `check_fit`.
-        thr: As in `check_fit`.
+        hyp: As in `fit_model`.
+        max_aspect: As in `fit_model`.
+        rect: As in `fit_model`.
+        thr: As in `fit_model`.
         metric: As in `fit_model`.
         weights: "small", "balanced", or (N,) as in `fit_anchors`.
         scales: As in `fit_anchors`.
@@ -125,61 +128,72 @@ def sweep_anchors(
     Raises:
         ValueError: If an argument has a wrong shape or value.
     """
-    training, model_strides = as_hyp(hyp, max_aspect=max_aspect), as_numbers(as_strides(strides))
-    rule = MatchRule.from_metric(metric, training.anchor_t if thr is None else thr)
     check_count(per_layer, "per_layer")
-    boxes = as_boxes(wh, None if isinstance(wh, Boxes) else img_size)
-    if img_size is not None:
-        check_above(img_size, "img_size", 0)
-        boxes = replace(boxes.at_scale(img_size / max(boxes.input_size)), wh=boxes.wh)
-    current = max(boxes.input_size) if img_size is None else img_size
-    # The recommendation is about yolov5's filter and layers, which detectors with another metric do not have.
-    advised = recommend_input(boxes, training, model_strides) if rule.is_ratio else Recommendation(0, False, [])
+    problem = build_problem(
+        wh,
+        name="wh",
+        img_size=img_size,
+        strides=strides,
+        hyp=hyp,
+        thr=thr,
+        max_aspect=max_aspect,
+        rect=rect,
+        metric=metric,
+        plain=plain,
+        weights=weights,
+        scales=scales,
+        device=device,
+    )
+    settings = {"seed": seed, "gen": gen, "recall_weight": recall_weight, "effort": effort}
+    return sweep_problem(problem, per_layer, counts, img_sizes, **settings)
+
+
+@limit_threads()
+def sweep_problem(
+    problem: FitProblem,
+    per_layer: int,
+    counts: Iterable[int] | None,
+    img_sizes: Sequence[float] | None,
+    **settings: Any,
+) -> Sweep:
+    """`sweep_anchors` on a built problem. `settings` are those of `refit_anchors`."""
+    model_strides = as_numbers(problem.strides)
+    (current,) = as_numbers(problem.strides.new_tensor([max(problem.boxes.input_size)]))
+    advised = Recommendation(0, False, [])
+    if problem.rule.is_ratio:  # detectors with another metric do not have yolov5's filter and layers
+        advised = recommend_input(problem.boxes, problem.hyp, model_strides)
     advised_size = advised.img_size if advised.reasons else current
     if img_sizes is None:
-        img_sizes = sorted({current, advised_size}) if counts is None and scales is None else [current]
+        img_sizes = sorted({current, advised_size}) if counts is None and problem.factors == [1] else [current]
     sizes = np.ravel(img_sizes).tolist()
     for size in sizes:
         check_above(size, "img_sizes", 0)
-    if counts is not None and not isinstance(counts, Iterable):
-        raise ValueError(f"counts must be a list of anchor counts, got {counts!r}")
-    heads = _list_heads(counts, model_strides, per_layer, rule.is_ratio)
-    search_device = select_search_device(device, (wh if isinstance(wh, Tensor) else boxes.wh).device, len(boxes))
+    heads = _list_heads(counts, model_strides, per_layer, problem.rule.is_ratio)
 
-    def count_predictions(n: int, strides: list[float]) -> float:
-        return n / len(strides) * sum(stride**-2 for stride in strides)
+    @lru_cache(1)  # consecutive rows share the problem's cached sizes
+    def build_variant(size: float, strides: tuple[float, ...]) -> FitProblem:
+        return replace(problem, boxes=problem.boxes.at_scale(size / current), strides=as_strides(strides))
 
-    rows, problem = [], None
-    current_predictions = count_predictions(per_layer * len(model_strides), model_strides)
+    rows = []
+    current_predictions = _count_predictions(per_layer * len(model_strides), model_strides)
     for size, n, head in track_progress([(size, *head) for size in sizes for head in heads], "Sweeping", " fits"):
-        if problem is None or (size, head) != (rows[-1].img_size, rows[-1].strides):  # a problem caches its histogram
-            labels = boxes.at_scale(size / current)
-            problem = FitProblem(labels, as_strides(head), rule, training, plain=plain, weights=weights, scales=scales)
-            dropped = measure_dropped(labels.wh, training).total
-        result, _ = refit_anchors(
-            problem,
-            (len(head), n // len(head)),
-            device=search_device,
-            seed=seed,
-            gen=gen,
-            recall_weight=recall_weight,
-            effort=effort,
-        )
-        anchors, pixels = result.anchors.flatten(0, 1), (size / current) ** 2
-        scores = compute_scores(labels.wh, anchors, rule, problem.box_weights, problem.factors)
+        variant = build_variant(size, tuple(head))
+        result = refit_anchors(variant, n // len(head), **settings).evaluation
+        scores = result.weighted_scores
+        pixels = (size / current) ** 2
         rows.append(
             SweepRow(
                 n=n,
                 img_size=size,
-                dropped=round(dropped, 6),
+                dropped=round(measure_dropped(variant.boxes.wh, variant.hyp).total, 6),
                 resolved=round(result.resolved, 6),
                 **scores_to_dict(scores),
-                mean_iou=round(float(scores.mean_best), 6) if rule.is_iou else None,
+                mean_iou=round(float(scores.mean_best), 6) if problem.rule.is_iou else None,
                 recommended=False,
-                anchors=as_numbers(anchors[None]),
+                anchors=as_numbers(result.anchors.reshape(1, -1, 2)),
                 strides=head,
                 relative_pixels=round(pixels, 6),
-                relative_predictions=round(pixels * count_predictions(n, head) / current_predictions, 6),
+                relative_predictions=round(pixels * _count_predictions(n, head) / current_predictions, 6),
             )
         )
     if not rows:
@@ -200,6 +214,10 @@ def sweep_anchors(
     return sweep
 
 
+def _count_predictions(n: int, strides: list[float]) -> float:
+    return n / len(strides) * sum(stride**-2 for stride in strides)
+
+
 def _list_heads(
     counts: Iterable[int] | None, strides: list[float], per_layer: int, can_add_layer: bool
 ) -> list[tuple[int, list[float]]]:
@@ -209,9 +227,11 @@ def _list_heads(
         if can_add_layer and min(strides) > P2_STRIDE:
             heads.append((per_layer * (len(strides) + 1), as_numbers(as_strides([min(strides) / 2, *sorted(strides)]))))
         return heads
+    if not isinstance(counts, Iterable):
+        raise ValueError(f"counts must be a list of anchor counts, got {counts!r}")
     counts = list(counts)
     for n in counts:
-        check_count(n, "n")
+        check_count(n, "counts", 1, MAX_ANCHORS)
     return [(int(n), [min(strides)] if n % len(strides) else strides) for n in counts]
 
 

@@ -1,4 +1,4 @@
-"""A simulation, on the labels alone, of the trainer's augmentation, box filter and target assignment."""
+"""A simulation, on the labels alone, of the trainer's augmentation and box filter."""
 
 from __future__ import annotations
 
@@ -11,18 +11,16 @@ import torch
 from torch import Tensor
 
 from ..datasets.boxes import Boxes
-from ..ops.metrics import MIN_SIDE, MatchRule
-from ..ops.scoring import iterate_matches
+from ..ops.device import CPU
+from ..ops.metrics import MIN_SIDE
 from .hyperparameters import Hyp
 
 DRAW_COUNT = 20_000
-STAGES = "label", "scale", "rotation", "crop"
+STAGES = "label", "scale", "rotation", "crop", "multi_scale"
 MAX_DROPPED = 0.01
 """The fraction of the labels that the filter may drop at a sufficient image size."""
 
-_MIN_VISIBLE_AREA = 0.1  # the fraction of a box that the crop must leave
 _MOSAIC_TILES = 4
-_COLLISION_BLOCK_BOXES = 8192
 
 
 class Targets(NamedTuple):
@@ -81,55 +79,29 @@ def find_min_img_size(boxes: Boxes, hyp: Hyp, stride: float) -> int:
     return math.ceil((math.floor(max(boxes.input_size) * MIN_SIDE / side / stride) + 1) * stride)
 
 
-def find_collisions(boxes: Boxes, layers: Tensor, rule: MatchRule, strides: list[float]) -> Tensor:
-    """Return the indices of the matched boxes whose every slot is also assigned to another box.
-
-    A slot is one anchor in one grid cell, and predicts one box. The result is empty if positions are unknown.
-    """
-    found = [torch.empty(0, dtype=torch.int64)]
-    if len(boxes) and boxes.centres is not None and boxes.image is not None:
-        image, order = boxes.image.sort(stable=True)
-        starts = torch.searchsorted(image, image[::_COLLISION_BLOCK_BOXES].contiguous()).unique()
-        for block in order.tensor_split(starts[1:]):  # no image is split
-            matches = torch.cat([scores.sign_() for _, _, scores in iterate_matches(boxes.wh[block], layers, rule)], -1)
-            found.append(block[_find_block_collisions(matches, boxes.centres[block], boxes.image[block], strides)])
-    return torch.cat(found).sort().values
-
-
-def _find_block_collisions(matches: Tensor, centers: Tensor, image: Tensor, strides: list[float]) -> Tensor:
-    """Return a mask (B,) from `matches` (layers, per layer, B), `centers` (B, 2) and the sorted `image` (B,)."""
-    has_no_slot = matches.amax((0, 1))
-    _, image = image.unique_consecutive(return_inverse=True)
-    for layer_matches, stride in zip(matches, strides):
-        is_image_pending = torch.zeros_like(has_no_slot).index_add_(0, image, has_no_slot).index_select(0, image)
-        (indices,) = torch.where(is_image_pending * layer_matches.amax(0))
-        cells = centers.index_select(0, indices) / stride + 1  # a neighbor outside the image gets an index too
-        # The loss also assigns a box to the nearer horizontal and the nearer vertical neighbor of its grid cell.
-        offsets = (cells.frac().round() * 2 - 1) * torch.tensor([[0, 0], [1, 0], [0, 1]]).unsqueeze(1)
-        column, row = (cells + offsets).nan_to_num().clamp(0, 2**16 - 1).long().unbind(-1)
-        keys, slot = (image.index_select(0, indices) << 32 | column << 16 | row).flatten().unique(return_inverse=True)
-        assigned = layer_matches.index_select(1, indices)
-        totals = assigned.new_zeros(len(assigned), len(keys)).index_add_(1, slot, assigned.repeat(1, 3))
-        min_totals = totals.index_select(1, slot).view(len(assigned), 3, len(indices)).amin(1)
-        has_no_slot.index_add_(0, indices, (min_totals * assigned).eq_(1).amax(0), alpha=-1).clamp_min_(0)
-    return has_no_slot > 0
-
-
 def apply_median_rotation(wh: Tensor, hyp: Hyp) -> Tensor:
     """Return the axis-aligned boxes (N, 2) around the boxes `wh` (N, 2) after the median rotation and shear."""
     if not (hyp.degrees or hyp.shear):
         return wh
-    angle, shear = min(hyp.degrees, 90) / 2, hyp.shear / 2
-    return _transform_vectors(_build_matrices(torch.tensor([angle]), torch.tensor([[shear], [-shear]])).abs(), wh.T).T
+    angle = wh.new_tensor([min(hyp.degrees, 90) / 2])
+    shear = wh.new_tensor([[hyp.shear / 2], [-hyp.shear / 2]])
+    return _transform_vectors(_build_matrices(angle, shear).abs(), wh.T).T
 
 
-def sample_targets(boxes: Boxes, hyp: Hyp, draw_count: int = DRAW_COUNT) -> Targets:
-    """Simulate the augmentation of evenly spaced labels at their own positions. The result is deterministic."""
+def sample_targets(boxes: Boxes, hyp: Hyp, factors: list[float], draw_count: int) -> Targets:
+    """Simulate the augmentation of evenly spaced labels at their own positions. The result is deterministic.
+
+    Multi-scale training resizes a batch by one of `factors` after the loader's filter.
+    """
     boxes = boxes.sample_labels(draw_count // 2)
-    indices = torch.arange(draw_count) * len(boxes) // draw_count
+    indices = torch.arange(draw_count, device=CPU) * len(boxes) // draw_count
     centers = None if boxes.centres is None else boxes.centres.T.index_select(1, indices)
     image_sizes = boxes.get_resized_shapes().T.index_select(1, indices)
-    return simulate_targets(boxes.wh.T.index_select(1, indices), boxes.input_size, hyp, centers, image_sizes)
+    targets = simulate_targets(boxes.wh.T.index_select(1, indices), boxes.input_size, hyp, centers, image_sizes)
+    resized = targets.stages[-1]
+    if factors != [1]:
+        resized = resized * (factors[0] + _get_draws()[-1, 0, :draw_count] * (factors[-1] - factors[0]))
+    return Targets((*targets.stages, resized), targets.kept)
 
 
 def simulate_targets(
@@ -139,7 +111,7 @@ def simulate_targets(
     centers: Tensor | None = None,
     image_sizes: Tensor | None = None,
 ) -> Targets:
-    """Augment each of D boxes once, for D up to `DRAW_COUNT`.
+    """Augment each of D boxes once as the loader does, for D up to `DRAW_COUNT`.
 
     Args:
         sides: (2, D) pixels.
@@ -150,7 +122,7 @@ def simulate_targets(
     """
     size = sides.new_tensor(input_size).view(2, 1)
     image_sizes = size if image_sizes is None else image_sizes
-    (zoom, mode), tile, mosaic_center, position, shift, (shear, angle) = _get_draws()[..., : sides.shape[1]]
+    (zoom, mode), tile, mosaic_center, position, shift, (shear, angle) = _get_draws()[:-1, :, : sides.shape[1]]
 
     # Positions are relative to the middle of the canvas, about which it is scaled and rotated.
     centers = sides / 2 + position * (image_sizes - sides) if centers is None else centers
@@ -171,15 +143,19 @@ def simulate_targets(
         visible, rotated = (_transform_vectors(matrices.abs(), part) for part in (visible, scaled))
     window = image_sizes if hyp.rect else size
     _, visible = _crop_boxes(centers + (2 * shift - 1) * hyp.translate * window, visible, window / 2)
-    is_kept = (torch.mul(*visible) > _MIN_VISIBLE_AREA * area) & passes_filter(visible, hyp)
+    if hyp.min_mosaic_area == hyp.min_area:
+        min_area = hyp.min_area * area
+    else:
+        min_area = torch.where(in_mosaic, hyp.min_mosaic_area * area, hyp.min_area * area)
+    is_kept = (torch.mul(*visible) > min_area) & passes_filter(visible, hyp)
     return Targets((sides, scaled, rotated, visible), torch.where(is_kept)[0])
 
 
 @cache
 def _get_draws() -> Tensor:
-    """Return (6, 2, DRAW_COUNT) numbers in [0, 1): a Kronecker sequence, so that consecutive draws are stratified."""
-    steps = np.sqrt([2, 3, 5, 7, 11, 13, 17, 19, 23, 29, 31, 37]) % 1 * 2**32
-    draws = steps.astype(np.uint32).reshape(6, 2, 1) * np.arange(1, DRAW_COUNT + 1, dtype=np.uint32)  # modulo 2**32
+    """Return (7, 2, DRAW_COUNT) numbers in [0, 1): a Kronecker sequence, so that consecutive draws are stratified."""
+    steps = np.sqrt([2, 3, 5, 7, 11, 13, 17, 19, 23, 29, 31, 37, 41, 43]) % 1 * 2**32
+    draws = steps.astype(np.uint32).reshape(7, 2, 1) * np.arange(1, DRAW_COUNT + 1, dtype=np.uint32)  # modulo 2**32
     return torch.from_numpy((draws >> 8).astype(np.float32) / np.float32(2**24))
 
 

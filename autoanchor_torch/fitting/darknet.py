@@ -9,21 +9,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..datasets.boxes import as_boxes
 from ..models.anchors import DarknetHeads, ModelAnchors
 from ..models.io import Model, as_model
-from ..ops.device import Device, limit_threads, run_on_device, select_search_device, upload_boxes
+from ..ops.device import Device, limit_threads, run_on_device
 from ..ops.fit import run_search
-from ..ops.histogram import MAX_BOX_SIDE, MIN_BOX_SIDE, BinTree, build_histogram
+from ..ops.histogram import MAX_BOX_SIDE, MIN_BOX_SIDE, build_histogram
 from ..ops.layers import get_min_resolved_sides, sort_by_area
 from ..ops.metrics import MatchRule, iou_metric
 from ..ops.objective import SlotConstraints
-from ..ops.scoring import score_anchors
+from ..ops.scoring import compute_scores
 from ..ops.search import SearchConfig
-from ..ops.validation import ArrayLike, Scales, Sizes, as_scale_factors
-from .evaluation import select_weights
+from ..ops.validation import ArrayLike, Scales, Sizes
+from .export import MAX_DECIMALS, MAX_ROUNDING_LOSS
 from .objective import WeightedSizes, build_prior, mix_sizes
-from .refit import MAX_DECIMALS, MAX_ROUNDING_LOSS
+from .problem import FitProblem, bin_labels, build_problem
 
 _MIN_SECTION_STRIDES = 2.0  # darknet's maintainer advises over 30 px on stride 16, and over 60 px on stride 32
 _PRIOR_WEIGHT = 1e-4  # only decides anchors that no box needs
@@ -84,59 +83,72 @@ def fit_darknet(
         ValueError: If `model` is not a darknet cfg, or an argument has a wrong shape or value.
     """
     heads = read_darknet_heads(model)
-    labels, used = as_boxes(boxes, heads.img_size), heads.used
-    if max(labels.input_size) != max(heads.img_size):  # so that writing the result to the cfg raises
-        heads = replace(heads, img_size=(round(labels.input_size[0]), round(labels.input_size[1])))
-    box_weights, factors = select_weights(weights, labels), as_scale_factors(scales)
-    config = SearchConfig(MatchRule.from_metric("iou"), len(used), seed, effort=effort)
+    problem = build_problem(boxes, heads.as_model(), metric="iou", weights=weights, scales=scales, device=device)
+    return refit_darknet(problem, heads, seed=seed, effort=effort)
 
-    def compute_mean_iou(table: Tensor, weights: Tensor | None = box_weights, scales: Scales | None = scales) -> float:
-        metric = partial(compute_assigned_iou, used)
-        return float(score_anchors(labels.wh, table, metric=metric, weights=weights, scales=scales).mean_best)
+
+def refit_darknet(problem: FitProblem, heads: DarknetHeads, **settings: Any) -> DarknetFit:
+    """`fit_darknet` on a built problem. `settings` are `seed` and `effort`."""
+    width, height = map(round, problem.boxes.input_size)
+    if max(width, height) != max(heads.img_size):  # so that writing the result to the cfg raises
+        heads = replace(heads, img_size=(width, height))
 
     def get_stride_range(index: int) -> tuple[float, float]:
         strides = [stride for stride, mask in zip(heads.strides, heads.masks) if index in mask]
         return min(strides), max(strides)
 
-    slots = sorted(used, key=get_stride_range)
-    slot_strides = torch.tensor([get_stride_range(index)[0] for index in slots], dtype=torch.float32)
-    input_size = slot_strides.new_tensor(heads.img_size)
-    min_long_sides = (_MIN_SECTION_STRIDES * get_min_resolved_sides(slot_strides)).clamp_(
-        MIN_BOX_SIDE, min(heads.img_size)
-    )
+    indices = sorted(heads.used, key=get_stride_range)
+    anchor_strides = problem.strides.new_tensor([get_stride_range(index)[0] for index in indices])
+    anchors, _ = search_by_best_anchor(problem, SearchConfig(problem.rule, len(indices), **settings), anchor_strides)
+    rule = MatchRule.from_metric(partial(compute_assigned_iou, heads.used))
 
-    def search_on_device(device: torch.device) -> Tensor:
-        bins = BinTree(build_histogram(upload_boxes(labels.wh, device), box_weights).cpu()).cut(_LABEL_BINS)
-        prior = build_prior(float(slot_strides[0]), input_size, _PRIOR_WEIGHT)
-        wh, size_weights = mix_sizes(WeightedSizes(bins.sides.T, bins.weight), prior)
-        min_sides = slot_strides.new_full((2, len(slots)), MIN_BOX_SIDE)
-        constraints = SlotConstraints(min_sides, torch.full_like(min_sides, MAX_BOX_SIDE), min_long_sides)
-        histogram = build_histogram(wh.to(device), size_weights)
-        anchors = run_search(histogram, config, factors, constraints=constraints)[0].cpu()
-        # The search may leave an anchor that no box needs at any shape, so its short side gets the limit too.
-        best = torch.cat([iou_metric(bins.sides.T * factor, anchors).argmax(1) for factor in factors])
-        is_unused = best.bincount(minlength=len(anchors)) == 0
-        return anchors.maximum((min_long_sides * is_unused).unsqueeze(1))
-
-    def build_table(anchors: Tensor, unused_side: float) -> Tensor:
+    def build_table(used_anchors: Tensor, unused_side: float) -> Tensor:
         table = torch.full_like(heads.table, unused_side)
-        table[slots] = torch.cat([sort_by_area(anchors[slot_strides == stride]) for stride in slot_strides.unique()])
+        table[indices] = used_anchors
         return table
 
-    anchors = run_on_device(
-        select_search_device(device, boxes.device if isinstance(boxes, Tensor) else labels.wh.device, len(labels)),
-        search_on_device,
+    def compute_value(table: Tensor) -> float:
+        return float(compute_scores(problem.boxes.wh, table, rule, problem.weights, problem.factors).mean_best)
+
+    unused_side = _UNUSED_SIDES[0]
+    if len(indices) < len(heads.table):
+        unused_side = max(_UNUSED_SIDES, key=lambda side: compute_value(build_table(anchors, side)))
+    tables = [build_table(anchors.round(decimals=decimals), unused_side) for decimals in range(MAX_DECIMALS + 1)]
+    required = compute_value(tables[-1]) - MAX_ROUNDING_LOSS
+    table = next(table for table in tables if table.all() and compute_value(table) >= required)
+    kept = compute_value(heads.table) >= compute_value(table) - MAX_ROUNDING_LOSS
+    result = heads if kept else replace(heads, table=table)
+    before = float(compute_scores(problem.boxes.wh, heads.table, rule).mean_best)
+    after = float(compute_scores(problem.boxes.wh, result.table, rule).mean_best)
+    return DarknetFit(result.as_model(), before, after, kept)
+
+
+def search_by_best_anchor(problem: FitProblem, config: SearchConfig, anchor_strides: Tensor) -> tuple[Tensor, int]:
+    """Maximize the mean best score, with a long side of at least two strides on all but the finest stride.
+
+    `anchor_strides` (n,) ascend. Returns anchors (n, 2), by stride and then by area, and the number of generations.
+    """
+    input_size = anchor_strides.new_tensor(problem.boxes.input_size)
+    min_long_sides = _MIN_SECTION_STRIDES * get_min_resolved_sides(anchor_strides)
+    min_long_sides.clamp_(MIN_BOX_SIDE, min(problem.boxes.input_size))
+    min_sides = anchor_strides.new_full((2, config.n), MIN_BOX_SIDE)
+    constraints = SlotConstraints(min_sides, torch.full_like(min_sides, MAX_BOX_SIDE), min_long_sides)
+
+    bins = bin_labels(problem.boxes.wh, problem.weights, _LABEL_BINS, problem.device)
+    prior = build_prior(float(anchor_strides[0]), input_size, _PRIOR_WEIGHT)
+    histogram = build_histogram(*mix_sizes(WeightedSizes(bins.sides.T, bins.weight), prior))
+    anchors, generations = run_on_device(
+        problem.device,
+        lambda device: run_search(histogram.to(device), config, problem.factors, constraints=constraints),
     )
-    side = _UNUSED_SIDES[0]
-    if len(used) < len(heads.table):
-        side = max(_UNUSED_SIDES, key=lambda side: compute_mean_iou(build_table(anchors, side)))
-    tables = [build_table(anchors.round(decimals=decimals), side) for decimals in range(MAX_DECIMALS + 1)]
-    required = compute_mean_iou(tables[-1]) - MAX_ROUNDING_LOSS
-    table = next(table for table in tables if table.all() and compute_mean_iou(table) >= required)
-    kept = compute_mean_iou(heads.table) >= compute_mean_iou(table) - MAX_ROUNDING_LOSS
-    new = heads if kept else replace(heads, table=table)
-    before, after = (compute_mean_iou(table, None, None) for table in (heads.table, new.table))
-    return DarknetFit(new.as_model(), before, after, kept)
+    anchors = anchors.cpu()
+
+    # The search may leave an anchor that no box needs at any shape, so its short side gets the limit too.
+    best = [problem.rule.similarity(bins.sides * factor, anchors.T).argmax(0) for factor in problem.factors]
+    is_unused = torch.cat(best).bincount(minlength=len(anchors)) == 0
+    anchors = torch.where(is_unused.unsqueeze(1), anchors.maximum(min_long_sides.unsqueeze(1)), anchors)
+    layers = [sort_by_area(anchors[anchor_strides == stride]) for stride in anchor_strides.unique()]
+    return torch.cat(layers), generations
 
 
 def compute_assigned_iou(used: list[int], wh: Tensor, table: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any, Union
 
 from .._io import MAX_YAML_BYTES, FilePath, parse_yaml, read_text
@@ -17,6 +17,7 @@ HypSource = Union["Hyp", Mapping[str, Any], FilePath]
 _KEYS = "anchor_t", "scale", "translate", "degrees", "shear", "mosaic"
 _MAX_VALUE = 1_000_000
 _OLD_MAX_ASPECT = 20.0
+_MIN_POLYGON_AREA = 0.01
 _YOLOV7_KEYS = "paste_in", "loss_ota"
 _YOLOV7_EXTRA_SCALE = 0.1
 
@@ -35,6 +36,10 @@ class Hyp:
     """Added to the maximum resize factor only, as in yolov7."""
     max_aspect: float = 100.0
     """The box filter drops boxes of this aspect ratio or more."""
+    min_area: float = 0.1
+    """The box filter drops a box unless the crop leaves more than this fraction of its area."""
+    min_mosaic_area: float = 0.1
+    """The same in a mosaic."""
     augment: bool = True
     """Without augmentation there is no box filter either."""
     rect: bool = False
@@ -49,57 +54,101 @@ class Hyp:
         return 1 - self.scale, 1 + self.scale + self.extra_scale
 
 
-def as_hyp(source: HypSource | None, stored: Mapping[str, Any] | None = None, max_aspect: float | None = None) -> Hyp:
-    """Return the settings in `source`, or else those `stored` in a checkpoint, or else the defaults."""
-    if source is None:
-        hyp = replace(_parse_values(stored or {}, "the checkpoint"), discards_anchors=False)
-    elif isinstance(source, Hyp):
-        hyp = source
-    elif isinstance(source, Mapping):
-        hyp = _parse_user_values(source, "hyp")
-    else:
-        hyp = _parse_user_values(parse_yaml(read_text(source, MAX_YAML_BYTES), source)[0], str(source))
-    if max_aspect is None:
-        return hyp
-    check_above(max_aspect, "max_aspect", 1)
-    return replace(hyp, max_aspect=max_aspect)
+def resolve_hyp(
+    source: HypSource | None = None,
+    dataset: Any = None,
+    model_hyp: Mapping[str, Any] | None = None,
+    *,
+    anchor_t: float | None = None,
+    max_aspect: float | None = None,
+    rect: bool | None = None,
+    has_polygons: bool = False,
+) -> Hyp:
+    """Take each setting from the first that has it: a keyword, `source`, a trainer's `dataset`, or `model_hyp`."""
+    settings = _parse_stored_values(model_hyp)
+    settings.pop("discards_anchors", None)  # it applied to the run that made the model
+    settings |= _parse_stored_values(getattr(dataset, "hyp", None))
+    if source is not None:
+        settings |= _read_user_values(source)
+    settings |= _read_dataset_settings(dataset)
+    if has_polygons:
+        settings["min_mosaic_area"] = _MIN_POLYGON_AREA
+    if anchor_t is not None:
+        settings["anchor_t"] = float(anchor_t)
+    if max_aspect is not None:
+        check_above(max_aspect, "max_aspect", 1)
+        settings["max_aspect"] = max_aspect
+    if rect is not None:
+        settings["rect"] = rect
+
+    hyp = Hyp(**settings)
+    if not hyp.augment:
+        return replace(hyp, scale=0, extra_scale=0, translate=0, degrees=0, shear=0, mosaic=0)
+    if hyp.rect:
+        return replace(hyp, mosaic=0)
+    return hyp
 
 
 def get_dataset_hyp(dataset: Any) -> Hyp:
-    """Return the augmentation of a trainer's dataset. Missing or invalid attributes fall back to yolov5's defaults."""
-    values = getattr(dataset, "hyp", None)
-    try:
-        hyp = _parse_values(values if isinstance(values, Mapping) else {}, "dataset.hyp")
-    except ValueError:
-        hyp = Hyp()
-    rect = bool(getattr(dataset, "rect", False))
-    hyp = replace(hyp, rect=rect, max_aspect=_find_max_aspect(dataset) or hyp.max_aspect)
-    if not getattr(dataset, "augment", True):
-        return replace(hyp, augment=False, scale=0, extra_scale=0, translate=0, degrees=0, shear=0, mosaic=0)
-    return replace(hyp, mosaic=0) if rect or getattr(dataset, "mosaic", True) is False else hyp
+    """Return the settings of a trainer's dataset alone."""
+    return resolve_hyp(dataset=dataset)
 
 
-def _parse_user_values(values: Mapping[str, Any], origin: str) -> Hyp:
+def _read_dataset_settings(dataset: Any) -> dict[str, Any]:
+    """Return the settings that are in a trainer's dataset and its code, and in no hyperparameter file."""
+    if dataset is None:
+        return {}
+    settings: dict[str, Any] = {"augment": bool(getattr(dataset, "augment", True))}
+    if getattr(dataset, "rect", False):
+        settings["rect"] = True
+    elif getattr(dataset, "mosaic", True) is False:
+        settings["mosaic"] = 0
+    if max_aspect := _find_max_aspect(dataset):
+        settings["max_aspect"] = max_aspect
+    if hasattr(dataset, "downsample_ratio"):  # only the segmentation trainer warps polygons outside a mosaic too
+        settings["min_area"] = _MIN_POLYGON_AREA
+    return settings
+
+
+def _read_user_values(source: HypSource) -> dict[str, Any]:
+    if isinstance(source, Hyp):
+        return asdict(source)
+    if isinstance(source, Mapping):
+        values = source
+        origin = "hyp"
+    else:
+        values = parse_yaml(read_text(source, MAX_YAML_BYTES), source)[0]
+        origin = str(source)
     if values and not any(key in values for key in (*_KEYS, "lr0")) and not _as_number(values.get("anchors")) > 0:
         raise ValueError(f"{origin} is not a hyperparameter file: it has none of the keys lr0, {', '.join(_KEYS)}")
-    return _parse_values(values, origin)
+    for key in _KEYS:
+        if key in values and not _is_valid(key, values[key]):
+            allowed = "above 1, up" if key == "anchor_t" else "from 0"
+            raise ValueError(
+                f"{key} in {origin} must be a number {allowed} to {_MAX_VALUE:,}, got {str(values[key])[:60]!r}"
+            )
+    return _parse_stored_values(values)
 
 
-def _parse_values(values: Mapping[str, Any], origin: str) -> Hyp:
-    numbers: dict[str, Any] = {key: _as_number(values[key]) for key in _KEYS if key in values}
-    for key, number in numbers.items():
-        if not 0 <= number <= _MAX_VALUE or (key == "anchor_t" and number <= 1):
-            allowed = f"{'above 1, up' if key == 'anchor_t' else 'from 0'} to {_MAX_VALUE:,}"
-            raise ValueError(f"{key} in {origin} must be a number {allowed}, got {str(values[key])[:60]!r}")
-    yolov7 = any(key in values for key in _YOLOV7_KEYS)
-    before_v6 = "lr0" in values and "mixup" in values and "copy_paste" not in values  # v6.0 requires copy_paste
-    return Hyp(
-        **numbers,
-        extra_scale=_YOLOV7_EXTRA_SCALE * yolov7,
-        max_aspect=_OLD_MAX_ASPECT if yolov7 or before_v6 else Hyp.max_aspect,
-        discards_anchors=_as_number(values.get("anchors")) > 0,
-        uses_ota=yolov7 and _as_number(values.get("loss_ota", 1)) == 1,
-    )
+def _parse_stored_values(values: Any) -> dict[str, Any]:
+    """Return the fields of `Hyp` that `values` specify. A fork may give a key another meaning, which is skipped."""
+    if not isinstance(values, Mapping):
+        return {}
+    settings: dict[str, Any] = {key: _as_number(values[key]) for key in _KEYS if _is_valid(key, values.get(key))}
+    if "anchors" in values or "lr0" in values:
+        settings["discards_anchors"] = _as_number(values.get("anchors")) > 0
+    if any(key in values for key in _YOLOV7_KEYS):
+        uses_ota = _as_number(values.get("loss_ota", 1)) == 1
+        settings.update(extra_scale=_YOLOV7_EXTRA_SCALE, max_aspect=_OLD_MAX_ASPECT, uses_ota=uses_ota)
+    elif "lr0" in values:  # a complete file of yolov5
+        is_before_v6 = "mixup" in values and "copy_paste" not in values  # v6.0 requires copy_paste
+        settings.update(extra_scale=0.0, max_aspect=_OLD_MAX_ASPECT if is_before_v6 else Hyp.max_aspect, uses_ota=False)
+    return settings
+
+
+def _is_valid(key: str, value: Any) -> bool:
+    number = _as_number(value)
+    return 0 <= number <= _MAX_VALUE and (key != "anchor_t" or number > 1)
 
 
 def _as_number(value: Any) -> float:

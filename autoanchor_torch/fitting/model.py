@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,18 +12,16 @@ from .._constants import MIN_BPR
 from ..datasets.boxes import InputSize, as_boxes
 from ..models.anchors import ModelAnchors
 from ..models.io import MODEL_TYPES, Model, as_model
-from ..ops.device import CPU, Device, limit_threads, resolve_device, select_search_device
+from ..ops.device import CPU, Device, limit_threads, resolve_device
 from ..ops.fit import AnchorFit, fit_sizes
 from ..ops.layers import COCO_ANCHORS, COCO_STRIDES, get_default_strides
-from ..ops.metrics import MatchRule, Metric
-from ..ops.scoring import compute_scores
+from ..ops.metrics import MatchRule, Metric, small_object_weights
 from ..ops.search import SearchConfig
 from ..ops.validation import MAX_ANCHORS, ArrayLike, Scales, Sizes, as_anchors, as_strides, check_count
-from .evaluation import Evaluation, FitProblem
-from .hyperparameters import HypSource, as_hyp
-from .refit import refit_anchors
-
-ModelFit = AnchorFit
+from .evaluation import Evaluation
+from .hyperparameters import HypSource
+from .problem import FitProblem, build_problem, log_assumed_strides, select_weights
+from .refit import Refit, refit_anchors
 
 _DEFAULT_PER_LAYER = 3
 _MAX_DEFAULT_LAYERS = 5
@@ -39,6 +38,8 @@ def fit_model(
     plain: bool = False,
     thr: float | None = None,
     hyp: HypSource | None = None,
+    max_aspect: float | None = None,
+    rect: bool | None = None,
     img_size: InputSize | None = None,
     min_bpr: float = MIN_BPR,
     seed: int = 0,
@@ -59,13 +60,18 @@ def fit_model(
         layers: The number of layers, if the model does not specify it.
         strides: (layers,) pixels, by default the model's, or else 8, 16, 32 and so on.
         plain: Use the objective of `fit_anchors`, and assign the anchors to layers by area.
-        thr: By default the `anchor_t` of `hyp`.
-        hyp: The trainer's hyperparameters, as a path or a mapping. By default a checkpoint's own, or else yolov5's.
-        img_size: The network's input in pixels, by default that of `Boxes` or of the model, or else 640.
+        thr: By default the `anchor_t` of the hyperparameters.
+        hyp: The trainer's hyperparameters, as a path or a mapping. A key that it lacks comes from a trainer's dataset,
+            or else from the model, or else from yolov5's defaults.
+        max_aspect: The aspect ratio from which the trainer's filter drops a box, by default as `hyp` implies.
+        rect: Whether the trainer runs with --rect, which has no mosaic. By default as in a trainer's dataset.
+        img_size: The network's input in pixels, by default that of the dataset or of the model, or else 640. `Boxes`
+            are rescaled to it.
         min_bpr: The BPR that the anchors should exceed.
         seed: As in `fit_anchors`.
         device: As in `fit_anchors`.
-        metric: As in `fit_anchors`. A metric other than "ratio" ignores the strides.
+        metric: As in `fit_anchors`. With a metric other than "ratio", strides that are not assumed only keep an
+            anchor's long side at two strides or more.
         weights: "small", "balanced", or (N,) as in `fit_anchors`.
         scales: As in `fit_anchors`.
         effort: As in `fit_anchors`.
@@ -77,35 +83,79 @@ def fit_model(
     Raises:
         ValueError: If an argument has a wrong shape or value, or `model` is a darknet cfg.
     """
-    layers = layers if strides is None or layers is not None else len(as_strides(strides))
-    built = None if model is None else as_model(model, layers, strides=strides).as_built()
-    if built and built.darknet:
+    if layers is None and strides is not None:
+        layers = len(as_strides(strides))
+    anchors = None if model is None else as_model(model, layers, strides=strides, name="model")
+    if anchors and anchors.darknet:
         raise ValueError("model is a darknet cfg, which has masks and is fitted by IoU: call fit_darknet")
-    labels = as_boxes(boxes, built.img_size if built and img_size is None else img_size)
-    hyperparameters = as_hyp(hyp, built.hyp if built else None)
-    n, layer_strides = _get_layout(built, n, layers, strides)
-    rule = MatchRule.from_metric(metric, hyperparameters.anchor_t if thr is None else thr)
-    problem = FitProblem(labels, layer_strides, rule, hyperparameters, min_bpr, plain, weights, scales)
-    old = built or ModelAnchors(torch.tensor(COCO_ANCHORS, dtype=torch.float32)).as_built()
-    previous = Evaluation(problem, old.anchors, old.strides)
-    return refit_anchors(
-        problem,
-        (len(layer_strides), n // len(layer_strides)),
-        previous if built and built.anchors.numel() == 2 * n else None,
-        device=select_search_device(device, _get_device(boxes), len(labels)),
-        seed=seed,
-        effort=effort,
-    ).to_fit(previous)
+    layer_strides, per_layer = get_layout(anchors, n, layers, strides)
+    problem = build_problem(
+        boxes,
+        anchors,
+        img_size=img_size,
+        strides=strides,
+        default_strides=layer_strides,
+        hyp=hyp,
+        thr=thr,
+        max_aspect=max_aspect,
+        rect=rect,
+        metric=metric,
+        min_bpr=min_bpr,
+        plain=plain,
+        weights=weights,
+        scales=scales,
+        device=device,
+    )
+    if isinstance(model, MODEL_TYPES):
+        log_assumed_strides(problem)
+    return compare_refit(*refit_model(problem, anchors, per_layer, seed=seed, effort=effort))
+
+
+def refit_model(
+    problem: FitProblem, model: ModelAnchors | None, per_layer: int, **settings: Any
+) -> tuple[Refit, Evaluation]:
+    """Return a forced refit, and the evaluation of the model's anchors, or of COCO's if there is no model."""
+    old = (model or get_coco_model()).as_built()
+    assert old.strides is not None
+    if old.strides.equal(problem.strides):
+        previous = Evaluation(problem, old.anchors)
+    else:
+        previous = Evaluation(replace(problem, strides=old.strides), old.anchors)
+    can_keep = model is not None and old.anchors.shape[1] == per_layer
+    return refit_anchors(problem, per_layer, previous if can_keep else None, **settings), previous
+
+
+def compare_refit(refit: Refit, previous: Evaluation) -> AnchorFit:
+    """Return the public result of `refit`, in comparison with the `previous` anchors."""
+    result = refit.evaluation
+    return AnchorFit(
+        **vars(result.scores),
+        anchors=result.anchors,
+        generations=refit.generations,
+        strides=result.problem.strides,
+        old_anchors=previous.anchors,
+        before=previous.scores,
+        resolved_before=previous.resolved,
+        resolved_after=result.resolved,
+        training_bpr_before=previous.training_bpr,
+        training_bpr_after=result.training_bpr,
+        kept=refit.is_kept,
+        starved=result.low_recall_classes,
+        shortfalls=result.list_unmet_criteria(),
+    )
+
+
+def get_coco_model() -> ModelAnchors:
+    return ModelAnchors(torch.tensor(COCO_ANCHORS, dtype=torch.float32, device=CPU), as_strides(COCO_STRIDES))
 
 
 @limit_threads()
 def fit_by_layer(
     wh: Sizes,
     strides: ArrayLike,
-    anchors: Model | None = None,
-    per_layer: int | None = None,
     *,
-    thr: float = 4.0,
+    per_layer: int = _DEFAULT_PER_LAYER,
+    thr: float | None = None,
     hyp: HypSource | None = None,
     img_size: InputSize | None = None,
     seed: int = 0,
@@ -119,13 +169,12 @@ def fit_by_layer(
     """Fit anchors for the layers of a detector, with the objective of the default refit.
 
     Args:
-        wh: `Boxes`, or (N, 2) pixels at `img_size`.
+        wh: `Boxes`, a dataset, or (N, 2) pixels at `img_size`.
         strides: (layers,) pixels.
-        anchors: A model, which only sets the default of `per_layer`.
-        per_layer: The number of anchors on each layer, by default 3.
-        thr: As in `fit_anchors`.
-        hyp: The trainer's hyperparameters, as a path or a mapping. By default yolov5's.
-        img_size: The network's input in pixels, by default that of `Boxes`, or else 640.
+        per_layer: The number of anchors on each layer.
+        thr: As in `fit_model`.
+        hyp: As in `fit_model`.
+        img_size: As in `fit_model`.
         seed: As in `fit_anchors`.
         device: As in `fit_anchors`.
         gen: As in `fit_anchors`.
@@ -140,30 +189,29 @@ def fit_by_layer(
     Raises:
         ValueError: If an argument has a wrong shape or value.
     """
-    layer_strides, labels = as_strides(strides), as_boxes(wh, img_size)
-    model = None if anchors is None else as_model(anchors, len(layer_strides), strides=strides).as_built()
-    if per_layer is None:
-        per_layer = model.anchors.shape[1] if model else _DEFAULT_PER_LAYER
-    check_count(per_layer, "per_layer")
-    rule = MatchRule.from_metric("ratio", thr)
-    problem = FitProblem(labels, layer_strides, rule, as_hyp(hyp), weights=weights, scales=scales)
-    evaluation, generations = refit_anchors(
-        problem,
-        (len(layer_strides), per_layer),
-        device=select_search_device(device, _get_device(wh), len(labels)),
-        seed=seed,
-        gen=gen,
-        effort=effort,
-        recall_weight=recall_weight,
+    layer_strides = as_strides(strides)
+    check_count(per_layer, "per_layer", 1, MAX_ANCHORS // len(layer_strides))
+    problem = build_problem(
+        wh,
+        name="wh",
+        img_size=img_size,
+        strides=layer_strides,
+        hyp=hyp,
+        thr=thr,
+        weights=weights,
+        scales=scales,
+        device=device,
     )
-    scores = compute_scores(labels.wh, evaluation.anchors.flatten(0, 1), rule, problem.box_weights, problem.factors)
-    result_device = resolve_device(_get_device(wh) if device is None else device)
-    tensors: dict[str, Any] = {**vars(scores), "anchors": evaluation.anchors, "strides": layer_strides}
+    refit = refit_anchors(problem, per_layer, seed=seed, gen=gen, effort=effort, recall_weight=recall_weight)
+    result = refit.evaluation
+    if device is None:
+        device = wh.device if isinstance(wh, Tensor) else CPU
+    tensors: dict[str, Any] = {**vars(result.weighted_scores), "anchors": result.anchors, "strides": layer_strides}
     return AnchorFit(
-        **{name: tensor.to(result_device) for name, tensor in tensors.items()},
-        generations=generations,
-        starved=evaluation.starved,
-        shortfalls=evaluation.list_shortfalls(),
+        **{name: tensor.to(resolve_device(device)) for name, tensor in tensors.items()},
+        generations=refit.generations,
+        starved=result.low_recall_classes,
+        shortfalls=result.list_unmet_criteria(),
     )
 
 
@@ -176,7 +224,7 @@ def evolve_anchors(
     device: Device | None = None,
     gen: int = 1000,
     metric: Metric = "ratio",
-    weights: ArrayLike | None = None,
+    weights: ArrayLike | str | None = None,
     scales: Scales | None = None,
     recall_weight: float = 1.0,
     effort: int | None = None,
@@ -191,7 +239,7 @@ def evolve_anchors(
         device: As in `fit_anchors`.
         gen: As in `fit_anchors`.
         metric: As in `fit_anchors`.
-        weights: As in `fit_anchors`.
+        weights: As in `fit_model`.
         scales: As in `fit_anchors`.
         recall_weight: As in `fit_anchors`.
         effort: As in `fit_anchors`.
@@ -203,37 +251,45 @@ def evolve_anchors(
     Raises:
         ValueError: If an argument has a wrong shape or value.
     """
-    sets = as_anchors(as_model(anchors).anchors.flatten(0, 1) if isinstance(anchors, MODEL_TYPES) else anchors).float()
+    if isinstance(anchors, MODEL_TYPES):
+        anchors = as_model(anchors, name="anchors").anchors.flatten(0, 1)
+    sets = as_anchors(anchors).float()
+    if isinstance(weights, str):
+        weights = small_object_weights(wh) if weights == "small" else select_weights(weights, as_boxes(wh, name="wh"))
     if not (sets.isfinite() & (sets >= 0)).all():
         raise ValueError("anchors must be finite and non-negative")
     config = SearchConfig(MatchRule.from_metric(metric, thr), sets.shape[-2], seed, gen, recall_weight, effort)
     return fit_sizes(wh, config, weights, scales, device, sets.reshape(-1, config.n, 2))
 
 
-def _get_device(sizes: Sizes) -> torch.device:
-    return sizes.device if isinstance(sizes, Tensor) else CPU
-
-
-def _get_layout(
+def get_layout(
     model: ModelAnchors | None, n: int | None, layers: int | None, strides: ArrayLike | None
-) -> tuple[int, Tensor]:
-    """Return the total number of anchors, and each layer's stride."""
+) -> tuple[Tensor, int]:
+    """Return each layer's stride, and the number of anchors on a layer. The arguments are those of `fit_model`."""
     for name, count in ("n", n), ("layers", layers):
         if count is not None:
             check_count(count, name, 1, MAX_ANCHORS)
-    if model and model.strides is not None:
-        n, layer_strides = n or model.anchors[..., 0].numel(), model.strides
+    if model is not None:
+        layer_strides = model.as_built().strides
+        assert layer_strides is not None
     elif strides is not None:
         layer_strides = as_strides(strides)
-    elif layers or n is None:
-        layer_strides = get_default_strides(layers or len(COCO_STRIDES))
     else:
-        layer_count, remainder = divmod(n, _DEFAULT_PER_LAYER)
-        layer_count = layer_count if layer_count <= _MAX_DEFAULT_LAYERS else len(COCO_STRIDES)
-        layer_strides = get_default_strides(1 if remainder else layer_count)
+        layer_strides = get_default_strides(layers or _get_default_layer_count(n))
     if layers not in (None, len(layer_strides)):
         raise ValueError(f"layers is {layers}, but {'the model' if model else 'strides'} has {len(layer_strides)}")
-    n = n or _DEFAULT_PER_LAYER * len(layer_strides)
+    if n is None:
+        return layer_strides, model.anchors.shape[1] if model else _DEFAULT_PER_LAYER
     if n % len(layer_strides):
         raise ValueError(f"n is {n}, which is not a multiple of the {len(layer_strides)} layers")
-    return n, layer_strides
+    return layer_strides, n // len(layer_strides)
+
+
+def _get_default_layer_count(n: int | None) -> int:
+    if n is None:
+        return len(COCO_STRIDES)
+    if n % _DEFAULT_PER_LAYER:
+        return 1
+    if n > _DEFAULT_PER_LAYER * _MAX_DEFAULT_LAYERS:
+        return len(COCO_STRIDES)
+    return n // _DEFAULT_PER_LAYER

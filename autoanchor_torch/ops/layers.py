@@ -33,7 +33,7 @@ def assign_to_layers(anchors: Tensor, strides: Tensor) -> Tensor:
 
 def get_default_strides(layer_count: int) -> Tensor:
     """Return 8, 16, 32 and so on."""
-    return (8 * torch.arange(layer_count).float().exp2()).clamp_max(MAX_STRIDE)
+    return (8 * torch.arange(layer_count, dtype=torch.float32, device="cpu").exp2()).clamp_max(MAX_STRIDE)
 
 
 def get_min_resolved_sides(strides: Tensor) -> Tensor:
@@ -64,4 +64,4 @@ def are_placeholders(anchors: Tensor) -> bool:
 
 
 def make_placeholders(layer_count: int, per_layer: int) -> Tensor:
-    return torch.arange(2 * per_layer, dtype=torch.float32).view(1, -1, 2).repeat(layer_count, 1, 1)
+    return torch.arange(2 * per_layer, dtype=torch.float32, device="cpu").view(1, -1, 2).repeat(layer_count, 1, 1)

@@ -111,7 +111,8 @@ def class_balanced_weights(cls: ArrayLike) -> Tensor:
     Returns:
         (N,) weights for `fit_anchors` and `score_anchors`.
     """
-    _, index, counts = torch.as_tensor(cls).unique(return_inverse=True, return_counts=True)
+    classes = cls if isinstance(cls, Tensor) else torch.as_tensor(cls, device="cpu")
+    _, index, counts = classes.unique(return_inverse=True, return_counts=True)
     return counts.float().reciprocal()[index]
 
 

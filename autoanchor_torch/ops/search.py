@@ -30,11 +30,11 @@ FEW_SIZES = 64
 
 _BASE_N, _BASE_THR = 9, 4.0  # the schedules are stated for these
 _MAX_EFFORT, _MAX_DEFAULT_EFFORT = 64, 4
-_MAX_BINS = 4096
+_MIN_BINS_PER_ANCHOR = 6
 _MAX_EXPLORE_GENERATIONS = 24
 _FULL_WIDTH_N = 36  # more anchors get a smaller population, which bounds the memory
 _COARSE_BLUR, _FINE_BLUR = 0.3, 0.2
-_SAMPLED_TOLERANCE = 12  # times the minimum gains
+_EXPLORE_GAIN_FACTOR = 4  # the earlier stages stop at this many times `SearchConfig.min_gain`
 _CONVERGENCE_INTERVAL = 2  # generations
 
 
@@ -48,8 +48,8 @@ class SearchConfig:
     gen: int = 1000
     recall_weight: float = 1.0
     effort: int | None = None
-    is_sampled: bool = False
-    """The histogram is a random sample, whose noise outweighs the last 0.001 of the objective."""
+    min_gain: float = 1.5e-4
+    """On the CPU, refining stops when two generations raise the objective by less."""
 
     def __post_init__(self) -> None:
         check_count(self.n, "n", 1, MAX_ANCHORS)
@@ -66,6 +66,7 @@ class SearchSchedule:
 
     static: bool
     """Run every generation with fixed shapes, so that the host never synchronizes. Otherwise stages stop early."""
+    effort: int
     coarse_bins: int
     restarts: int
     kmeans_steps: int
@@ -77,9 +78,7 @@ class SearchSchedule:
     refined_sets: int
     mutations: int
     refine_generations: int
-    swap_generations: int = 0
-    min_explore_gain: float = 6e-4
-    min_refine_gain: float = 1.5e-4
+    swap_generations: int
 
     @property
     def random_count(self) -> int:
@@ -89,6 +88,7 @@ class SearchSchedule:
 
 CPU_SCHEDULE = SearchSchedule(
     static=False,
+    effort=1,
     coarse_bins=320,
     restarts=24,
     kmeans_steps=6,
@@ -100,10 +100,12 @@ CPU_SCHEDULE = SearchSchedule(
     refined_sets=1,
     mutations=4,
     refine_generations=1000,
+    swap_generations=10,
 )
 # A GPU's time is proportional to the number of kernels, so width replaces depth.
 CUDA_SCHEDULE = SearchSchedule(
     static=True,
+    effort=8,
     coarse_bins=512,
     restarts=192,
     kmeans_steps=4,
@@ -115,8 +117,8 @@ CUDA_SCHEDULE = SearchSchedule(
     refined_sets=4,
     mutations=12,
     refine_generations=3,
+    swap_generations=4,
 )
-_CUDA_EFFORT = 8
 
 
 def get_schedule(config: SearchConfig, static: bool, size_count: int, evolving: bool = False) -> SearchSchedule:
@@ -128,58 +130,39 @@ def get_schedule(config: SearchConfig, static: bool, size_count: int, evolving: 
         size_count: The number of occupied squares of the histogram.
         evolving: The search starts from given anchors, each of which may need a relocation.
     """
-    base, base_effort = (CUDA_SCHEDULE, _CUDA_EFFORT) if static else (CPU_SCHEDULE, 1)
-    relative_n = config.n / _BASE_N
-    if config.effort:
-        effort = config.effort
-    elif static:
-        effort = max(1, min(base_effort, round(base_effort / relative_n**1.5)))
-    elif config.is_sampled:
-        effort = 1
-    elif config.rule.is_ratio:  # few anchors or a low threshold leave many boxes at it, and so many local optima
-        effort = round((math.log(_BASE_THR) / math.log(config.rule.thr)) ** 2 / relative_n)
-    else:  # many arrangements nearly tie, and k-means only approximates the metric
-        effort = int(_MAX_DEFAULT_EFFORT / relative_n)
-    if not config.effort and not static:
-        effort = max(1, min(effort, _MAX_DEFAULT_EFFORT))
-    width = effort / base_effort * max(0.25, min(1, _FULL_WIDTH_N / config.n))
-    resolution = math.sqrt(max(1, relative_n)) * (effort / base_effort) ** (1 / 3)
-    # Many anchors gain in smaller steps, a few are cheap to converge, and recall_weight scales the objective.
-    tolerance = min(relative_n, relative_n**-0.5) / math.sqrt(effort) * min(max(1, config.recall_weight), 4)
+    base = CUDA_SCHEDULE if static else CPU_SCHEDULE
+    effort = config.effort or _get_default_effort(config, base)
+    width = effort / base.effort * max(0.25, min(1, _FULL_WIDTH_N / config.n))
+    depth = math.ceil(config.n / _BASE_N)
 
-    def scale_width(count: int) -> int:
-        return math.ceil(count * width)
-
-    def scale_bins(count: float) -> int:
-        return min(round(count * resolution), _MAX_BINS)
-
-    # The work that few anchors save goes into resolution.
-    fine_bins = scale_bins(base.fine_bins * (1 if static else min(3, max(1, 1 / relative_n))))
-    mutations = base.mutations * max(1, round(2 / 3 / relative_n))
-    if config.is_sampled and not static:
-        fine_bins, mutations, tolerance = scale_bins(base.fine_bins * 2 / 3), base.mutations, _SAMPLED_TOLERANCE
-    depth = math.ceil(relative_n)
-    extra_depth = 0 if static or config.rule.is_ratio else 3
-    has_few_sizes = size_count <= FEW_SIZES
+    explore_generations = min(2 * depth - 1, _MAX_EXPLORE_GENERATIONS)
     if evolving:
         explore_generations = min(config.n, _MAX_EXPLORE_GENERATIONS) if static else config.gen
-    else:
-        explore_generations = min(base.explore_generations * (2 * depth - 1) + extra_depth, _MAX_EXPLORE_GENERATIONS)
-    return replace(
+    schedule = replace(
         base,
-        restarts=scale_width(base.restarts),
-        survivors=scale_width(base.survivors),
-        coarse_bins=scale_bins(base.coarse_bins),
+        effort=effort,
+        restarts=math.ceil(base.restarts * width),
+        survivors=math.ceil(base.survivors * width),
+        finalists=math.ceil(base.finalists * width),
+        refined_sets=math.ceil(base.refined_sets * width),
+        coarse_bins=max(base.coarse_bins, _MIN_BINS_PER_ANCHOR * config.n),
+        fine_bins=max(base.fine_bins, 2 * _MIN_BINS_PER_ANCHOR * config.n),
         explore_generations=min(explore_generations, config.gen // 2),
-        finalists=scale_width(base.finalists),
-        refined_sets=scale_width(base.refined_sets * (4 if has_few_sizes else 1)),
-        fine_bins=FEW_SIZES if has_few_sizes else fine_bins,
-        mutations=mutations,
         refine_generations=base.refine_generations * min(depth, 4),
-        swap_generations=(4 if static else 10) * has_few_sizes,
-        min_explore_gain=base.min_explore_gain * tolerance,
-        min_refine_gain=base.min_refine_gain * tolerance,
     )
+    if size_count > FEW_SIZES:
+        return replace(schedule, swap_generations=0)
+    return replace(schedule, fine_bins=FEW_SIZES, refined_sets=4 * schedule.refined_sets)
+
+
+def _get_default_effort(config: SearchConfig, base: SearchSchedule) -> int:
+    """Few anchors are cheap to search more widely. A low threshold makes many local optima."""
+    if config.rule.is_ratio:
+        difficulty = (math.log(_BASE_THR) / math.log(config.rule.thr)) ** 2
+    else:  # many arrangements nearly tie, and k-means only approximates the metric
+        difficulty = _MAX_DEFAULT_EFFORT
+    effort = int(base.effort * difficulty * _BASE_N / config.n + 0.25)
+    return max(1, min(effort, max(base.effort, _MAX_DEFAULT_EFFORT)))
 
 
 def search_anchors(
@@ -203,7 +186,9 @@ def search_anchors(
     Returns:
         The anchors (n, 2) in pixels, in the order of the slots, and the number of generations.
     """
-    tree, random = BinTree(histogram, schedule.static), RandomStream(uniform)
+    tree = BinTree(histogram, schedule.static)
+    random = RandomStream(uniform)
+    min_explore_gain = _EXPLORE_GAIN_FACTOR * config.min_gain
     coarse, fine = (
         Objective(tree.cut(bin_count), config.rule, config.recall_weight, constraints)
         for bin_count in (schedule.coarse_bins, schedule.fine_bins)
@@ -224,7 +209,8 @@ def search_anchors(
         previous = population
         generations = range(1, min(max_generations, config.gen - generation_count) + 1)
         for generation in track_progress(generations, "Evolving anchors", " generations", total=math.inf):
-            population, generation_count = step(population), generation_count + 1
+            population = step(population)
+            generation_count += 1
             if not schedule.static and generation % _CONVERGENCE_INTERVAL == 0:
                 if not reduce(population.values) - reduce(previous.values) > min_gain:
                     break
@@ -246,7 +232,7 @@ def search_anchors(
     else:
         sets = fine.project(initial.movedim(-1, 0).log())
     population = select_survivors(coarse, sets, schedule.survivors)
-    population = run_stage(breed_generation, population, schedule.explore_generations, schedule.min_explore_gain)
+    population = run_stage(breed_generation, population, schedule.explore_generations, min_explore_gain)
 
     sets = population.anchors[:, : schedule.finalists]
     if schedule.swap_generations:
@@ -257,7 +243,7 @@ def search_anchors(
             lambda population: swap_anchor(fine, population, random),
             population,
             schedule.swap_generations,
-            schedule.min_explore_gain,
+            min_explore_gain,
             torch.mean,
         ).anchors
     else:
@@ -266,7 +252,7 @@ def search_anchors(
         lambda population: mutate_anchors(fine, population, schedule.mutations, random),
         select_survivors(fine, torch.cat([sets, variants], 1), schedule.refined_sets),
         schedule.refine_generations,
-        schedule.min_refine_gain,
+        config.min_gain,
     )
     best = population.anchors.index_select(1, population.values.argmax(0, keepdim=True))
     return best[:, 0].T.exp(), generation_count

@@ -122,8 +122,11 @@ def _as_tensor(value: Any, name: str) -> Tensor:
     if isinstance(value, np.ndarray):  # torch takes neither reversed nor read-only arrays
         value = np.require(value, requirements=["C", "W"])
     try:
-        return torch.as_tensor(value)
+        tensor = torch.as_tensor(value, device="cpu")
     except (TypeError, ValueError, RuntimeError) as error:
         raise ValueError(
             f"{name} must be a Tensor, an ndarray or a rectangular nested list of numbers, got {type(value).__name__}"
         ) from error
+    if tensor.is_floating_point() and not isinstance(value, np.ndarray):
+        return tensor.float()  # whatever torch's default dtype is
+    return tensor

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,22 +15,26 @@ from torch import Tensor, nn
 from .._constants import MIN_BPR
 from .._formatting import as_numbers, format_pairs, format_yaml_block
 from .._logging import logger
-from ..datasets.boxes import InputSize, as_boxes, check_input_size, load_boxes
-from ..diagnostics.plot import plot_anchors
-from ..diagnostics.report import FitReport
-from ..fitting.evaluation import Evaluation, FitProblem, select_weights
-from ..fitting.hyperparameters import get_dataset_hyp
-from ..fitting.refit import refit_anchors, warn_of_few_sizes, warn_of_small_labels
+from ..datasets.boxes import InputSize, check_input_size, load_boxes
+from ..diagnostics.advice import describe_dropping, list_quick_findings, warn_of_few_sizes, warn_of_small_labels
+from ..diagnostics.background_plot import save_plot_in_background
+from ..diagnostics.metrics import FitMetrics
+from ..fitting.evaluation import Evaluation
+from ..fitting.problem import FitProblem, build_problem, log_assumed_strides
+from ..fitting.refit import refit_anchors
+from ..models.anchors import ModelAnchors
 from ..models.head import Head
-from ..ops.device import Device, limit_threads, resolve_device, select_search_device
+from ..ops.device import Device, limit_threads, resolve_device
 from ..ops.fit import fit_sizes
-from ..ops.layers import are_misplaced, are_placeholders, is_order_reversed
+from ..ops.layers import are_misplaced, is_order_reversed
 from ..ops.metrics import MatchRule, Metric
 from ..ops.scoring import AnchorScores
 from ..ops.search import SearchConfig
-from ..ops.validation import ArrayLike, Scales, as_strides, check_fraction
-from .introspection import are_plots_enabled, find_ema_model, find_run_directory, is_being_built, use_trainer_log
+from ..ops.validation import ArrayLike, Scales, as_strides
+from .introspection import TrainerRun, find_trainer_run, is_being_built, use_trainer_log
 
+_MULTI_SCALE_FACTORS = 0.5, 1.5  # of the trainer's --multi-scale
+_FORCE_REMEDY = "To try it, pass force=True or use `autoanchor run --force`"
 _LOGGED_DIGITS = 4
 
 
@@ -38,8 +43,8 @@ _LOGGED_DIGITS = 4
 def check_anchors(
     dataset: Any,
     model: Any,
-    thr: float = 4.0,
-    imgsz: InputSize = 640,
+    thr: float | None = None,
+    imgsz: InputSize | None = None,
     *,
     force: bool = False,
     min_bpr: float = MIN_BPR,
@@ -52,63 +57,82 @@ def check_anchors(
     """Check that a model's anchors fit the labels, and refit them in place if they do not.
 
     A refit runs for placeholder anchors, if BPR is `min_bpr` or less, if a class is mostly unmatched, and with `force`.
-    It is kept if it fixes that failure or, with `force`, fits better. Inside a trainer, the new anchors are also saved
-    to the run's directory as anchors.yaml and anchors.png.
+    It is kept if it fixes that failure or, with `force`, fits better. Inside a trainer, the anchors are also saved to
+    the run's directory as anchors.yaml, and a refit is drawn as anchors.png.
 
     Args:
-        dataset: A trainer's dataset, a torch `Dataset`, `Boxes`, a path, or (N, 2) pixels at `imgsz`. Unless it has
-            a trainer's `hyp`, the augmentation is assumed to be yolov5's default.
+        dataset: A trainer's dataset, a torch `Dataset`, `Boxes`, a path, or (N, 2) pixels at `imgsz`. The
+            augmentation is that of a trainer's dataset, or else of the model's `hyp`, or else yolov5's default.
         model: A model or head with `anchors` or `anchor_grid`.
-        thr: The trainer's `anchor_t`.
-        imgsz: The network's input in pixels: the long side, or (width, height).
+        thr: The trainer's `anchor_t`, by default that of the dataset or of the model, or else 4.
+        imgsz: The network's input in pixels: the long side, or (width, height). By default the dataset's, or else 640.
         force: Refit even if the anchors pass.
         min_bpr: The best possible recall that the anchors must exceed.
         seed: As in `fit_anchors`.
         device: Where a refit searches, by default the CPU. The check always runs there.
         plain: Use the objective of `fit_anchors`, and assign the anchors to layers by area.
         weights: "small", "balanced", or (N,) as in `fit_anchors` for the boxes of `load_boxes(dataset)`.
-        scales: As in `fit_anchors`.
+        scales: As in `fit_anchors`. By default (0.5, 1.5) inside a trainer that runs with --multi-scale.
 
     Raises:
         ValueError: If an argument is invalid, `model` has no anchors, or it has placeholders and there are no labels.
     """
-    rule = MatchRule.from_metric("ratio", thr)
-    SearchConfig(rule, 1, seed)  # an invalid argument raises even if no refit follows
-    check_input_size(imgsz, "imgsz")
-    check_fraction(min_bpr, "min_bpr")
-    device = None if device is None else resolve_device(device)
+    SearchConfig(MatchRule.from_metric(), 1, seed)  # an invalid seed raises even if no refit follows
+    if imgsz is not None:
+        check_input_size(imgsz, "imgsz")
+    run = find_trainer_run(model)
+    if scales is None and run.is_multi_scale:
+        scales = _MULTI_SCALE_FACTORS
 
     head = Head(model)
-    boxes = as_boxes(dataset, imgsz, allow_empty=True)
     restored = head.get_restored_anchors()
-    anchors = head.get_anchors() if restored is None else restored
-    if not len(boxes):
-        if are_placeholders(anchors):
+    original = ModelAnchors(
+        head.get_anchors() if restored is None else restored, head.strides, hyp=getattr(model, "hyp", {})
+    )
+    problem = build_problem(
+        dataset,
+        original,
+        name="dataset",
+        allow_empty=True,
+        img_size=imgsz,
+        thr=thr,
+        min_bpr=min_bpr,
+        plain=plain,
+        weights=weights,
+        scales=scales,
+        device=device,
+        model_device=head.device,
+    )
+    if not len(problem.boxes):
+        if original.placeholders:
             raise ValueError("model has placeholder anchors, and dataset has no labels to fit anchors to")
         logger.warning("dataset has no labels, so the anchors are not checked")
         _repair_head(head, restored)
-        _update_ema(head, model)
-        _log_anchors("In effect", anchors, head.strides)
+        _update_ema(head, run.ema_model)
+        _log_anchors("In effect", original.anchors, head.strides)
         return
+    if run.is_evolving:  # the trainer itself adds `anchors:` to the hyperparameters, so there is no key to delete
+        problem = replace(problem, hyp=replace(problem.hyp, discards_anchors=False))
 
-    problem = FitProblem(boxes, head.strides, rule, get_dataset_hyp(dataset), min_bpr, plain, weights, scales)
-    current = Evaluation(problem, anchors)
-    report = FitReport(current, sampled=True)
-    _log_check(report, force)
-
-    needs_refit = bool(current.failure or force)
-    result = _refit_head(head, current, force, seed, device) if needs_refit else current
-
-    if result is current:
+    current = FitMetrics(Evaluation(problem, original.anchors))
+    _log_check(current, force)
+    log_assumed_strides(problem)
+    needs_refit = bool(current.fault or force)
+    refitted = _refit_head(head, current.evaluation, force, seed) if needs_refit else None
+    if refitted is None:
         _repair_head(head, restored)
     else:
-        head.set_anchors(result.anchors)
-    _update_ema(head, model)
+        head.set_anchors(refitted.anchors)
+    _update_ema(head, run.ema_model)
 
-    _log_advice(report if result is current else FitReport(result, sampled=True), needs_refit)
+    with _warn_on_error("no advice on the labels"):
+        _log_advice(current if refitted is None else FitMetrics(refitted), needs_refit)
     with _warn_on_error("anchors.yaml or anchors.png was not saved"):
-        _save_to_run_directory(model, current, result)
-    _log_result(current, result, imgsz)
+        _save_to_run_directory(run, current.evaluation, refitted)
+    if refitted is None:
+        _log_anchors("In effect", original.anchors, head.strides)
+    else:
+        _log_refit(run, current.evaluation, refitted)
 
 
 @use_trainer_log()
@@ -116,8 +140,8 @@ def check_anchors(
 def kmean_anchors(
     dataset: Any = None,
     n: int = 9,
-    img_size: InputSize = 640,
-    thr: float = 4.0,
+    img_size: InputSize | None = None,
+    thr: float | None = None,
     gen: int = 1000,
     verbose: bool = True,
     *,
@@ -135,8 +159,8 @@ def kmean_anchors(
     Args:
         dataset: Anything that `check_anchors` takes.
         n: The total number of anchors.
-        img_size: The network's input in pixels: the long side, or (width, height).
-        thr: The trainer's `anchor_t`.
+        img_size: As `imgsz` in `check_anchors`.
+        thr: As in `check_anchors`.
         gen: The maximum number of generations. 0 runs only k-means.
         verbose: Also log the number of generations.
         path: The name of `dataset` up to yolov5 v5.0.
@@ -158,51 +182,58 @@ def kmean_anchors(
     if (dataset is None) == (path is None):
         raise TypeError("pass either dataset or path: a loaded dataset, or the path of a data.yaml")
     # Invalid arguments raise before a long scan.
-    check_input_size(img_size, "img_size")
-    config = SearchConfig(MatchRule.from_metric(metric, thr), n, seed, gen)
+    if img_size is not None:
+        check_input_size(img_size, "img_size")
+    config = SearchConfig(MatchRule.from_metric(metric, 4.0 if thr is None else thr), n, seed, gen)
     device = None if device is None else resolve_device(device)
     layer_strides = None if strides is None else as_strides(strides)
     if layer_strides is not None and n % len(layer_strides):
         raise ValueError(f"n is {n}, which is not a multiple of the {len(layer_strides)} strides")
     source = path if dataset is None else dataset
     if isinstance(source, (str, os.PathLike)):
-        source = load_boxes(source, img_size, data_format=data_format)
-    boxes = as_boxes(source, img_size)
+        source = load_boxes(source, 640 if img_size is None else img_size, data_format=data_format)
+    problem = build_problem(
+        source,
+        name="dataset",
+        img_size=img_size,
+        strides=layer_strides,
+        thr=thr,
+        metric=metric,
+        weights=weights,
+        scales=scales,
+        device=device,
+    )
 
-    warn_of_small_labels(boxes.wh)
-    device = select_search_device(device, boxes.wh.device, len(boxes))
-    _log_search(n, boxes.wh, device)
+    warn_of_small_labels(problem.boxes.wh)
+    _log_search(problem, n)
     scores: AnchorScores
     if layer_strides is None:
-        scores = fit = fit_sizes(boxes.wh, config, select_weights(weights, boxes), scales, device)
-        layers, generations = fit.anchors.cpu().view(-1, n if n % 3 else 3, 2), fit.generations
+        config = replace(config, rule=problem.rule)
+        scores = fit = fit_sizes(problem.boxes.wh, config, problem.weights, scales, problem.device)
+        layers = fit.anchors.cpu().view(-1, n if n % 3 else 3, 2)
+        generations = fit.generations
     else:
-        problem = FitProblem(boxes, layer_strides, config.rule, get_dataset_hyp(source), weights=weights, scales=scales)
-        shape = len(layer_strides), n // len(layer_strides)
-        result, generations = refit_anchors(problem, shape, device=device, seed=seed, gen=gen)
-        scores, layers = result.scores, result.anchors
-        for message in result.list_shortfalls():
+        result, generations, _ = refit_anchors(problem, n // len(layer_strides), seed=seed, gen=gen)
+        scores = result.scores
+        layers = result.anchors
+        for message in result.list_unmet_criteria():
             logger.warning(message)
     if verbose:
         logger.info(f"Evolved anchors with Genetic Algorithm for {generations} generations")
-    _log_scores(scores, layers.flatten(0, 1), thr, img_size)
+    _log_scores(problem, scores, layers.flatten(0, 1))
     _log_anchors("To use them, paste into the model *.yaml", layers, layer_strides)
     return layers.flatten(0, 1).numpy()
 
 
-def _refit_head(head: Head, current: Evaluation, force: bool, seed: int, device: Device | None) -> Evaluation:
-    """Return the evaluation of the anchors that `head` should have, which is `current` if the refit is no better."""
-    problem, (layer_count, per_layer, _) = current.problem, current.anchors.shape
-    if head.strides is None:
-        logger.info("The model has no `stride` or `strides`, so the anchors are fitted without them")
-    device = select_search_device(device, problem.boxes.wh.device, len(problem.boxes), head.device)
-    _log_search(layer_count * per_layer, problem.boxes.wh, device)
-    result, _ = refit_anchors(
-        problem, (layer_count, per_layer), current, force=force, device=device, quantize=head.as_stored, seed=seed
-    )
-    if result is current:
+def _refit_head(head: Head, current: Evaluation, force: bool, seed: int) -> Evaluation | None:
+    """Return the evaluation of the anchors that `head` should have, or None if the refit is no better."""
+    layer_count, per_layer, _ = current.anchors.shape
+    _log_search(current.problem, layer_count * per_layer)
+    refit = refit_anchors(current.problem, per_layer, current, force=force, quantize=head.as_stored, seed=seed)
+    if refit.is_kept:
         logger.info("Done. The new anchors are no better, proceeding with original anchors")
-    return result
+        return None
+    return refit.evaluation
 
 
 def _repair_head(head: Head, restored: Tensor | None) -> None:
@@ -212,34 +243,36 @@ def _repair_head(head: Head, restored: Tensor | None) -> None:
         logger.warning("the trainer scaled the anchors wrongly when it built the model: the model file's are restored")
     elif not head.is_consistent():
         head.set_anchors(head.get_anchors())
-        logger.warning("anchor_grid disagreed with the anchors that the loss uses, and is now set to them")
+        logger.warning("a copy of the anchors disagreed with those that the loss uses, and is now set to them")
     elif head.strides is not None and are_misplaced(head.get_anchors(), head.strides):
         logger.warning(
             "a finer stride has larger anchors than a coarser one: reorder the model file's rows, or force a refit"
         )
 
 
-def _update_ema(head: Head, model: Any) -> None:
+def _update_ema(head: Head, ema_model: nn.Module | None) -> None:
     """Copy the anchors to the EMA model, which checkpoints contain: if restored, it would lag by thousands of steps."""
-    ema_model = find_ema_model(model)
     if ema_model is not None:
         ema_head, anchors = Head(ema_model), head.get_anchors()
         if ema_head.get_anchors().shape == anchors.shape and not ema_head.get_anchors().equal(anchors):
             ema_head.set_anchors(anchors)
 
 
-def _save_to_run_directory(model: Any, current: Evaluation, result: Evaluation) -> None:
-    directory, problem = find_run_directory(model), result.problem
-    # With --exist-ok, the files of an earlier run are replaced even without a refit.
-    if directory is None or (result is current and not (directory / "anchors.yaml").exists()):
+def _save_to_run_directory(run: TrainerRun, current: Evaluation, refitted: Evaluation | None) -> None:
+    # The generations of --evolve share a directory, and the best one is known only at the end.
+    if run.directory is None or run.is_evolving:
         return
-    strides = "" if problem.strides is None else f"strides: {as_numbers(problem.strides)}\n"
-    (directory / "anchors.yaml").write_text(f"{format_yaml_block(result.anchors, problem.strides)}\n{strides}", "utf-8")
-    logger.info(f"Saved the anchors to {directory / 'anchors.yaml'}")
-    if are_plots_enabled(model):
-        old_anchors = None if result is current or current.has_placeholders else current.anchors
-        with suppress(ImportError):  # matplotlib is optional
-            plot_anchors(problem.boxes, result.anchors, old_anchors, problem.rule.thr, path=directory / "anchors.png")
+    problem = current.problem
+    anchors = (refitted or current).anchors
+    text = f"{format_yaml_block(anchors, problem.strides)}\nstrides: {as_numbers(problem.strides)}\n"
+    (run.directory / "anchors.yaml").write_text(text, "utf-8")
+    logger.info(f"Saved the anchors to {run.directory / 'anchors.yaml'}")
+
+    plot_path = run.directory / "anchors.png"
+    if run.saves_plots and (refitted or plot_path.exists()):  # with --exist-ok, an earlier run's plot is outdated
+        old_model = ModelAnchors(current.anchors, problem.strides) if refitted else None
+        new_model = ModelAnchors(anchors, problem.strides)
+        save_plot_in_background(problem.boxes, new_model, old_model, problem.rule.thr, plot_path)
 
 
 @contextmanager
@@ -251,57 +284,59 @@ def _warn_on_error(message: str) -> Iterator[None]:
         logger.warning(f"{message}, after {error!r}")
 
 
-def _log_check(report: FitReport, force: bool) -> None:
-    current, verdict = report.evaluation, "Current anchors pass the check"
-    warn_of_small_labels(current.problem.boxes.wh)
+def _log_check(metrics: FitMetrics, force: bool) -> None:
+    current = metrics.evaluation
+    warn_of_small_labels(metrics.boxes.wh)
+    verdict = "Current anchors pass the check"
     if current.failure or force:
         verdict = f"{current.failure or 'A refit is forced'}, attempting to improve..."
     else:
-        with suppress(Exception):  # `_log_advice` evaluates this again, and logs the error
-            verdict = verdict if report.describe_dropping() else "Current anchors are a good fit to dataset"
+        with suppress(Exception):  # `_log_advice` evaluates this again, and the error is logged there
+            if not describe_dropping(metrics):
+                verdict = "Current anchors are a good fit to dataset"
     logger.info(
         f"{current.match_counts.mean():.2f} anchors/target, {current.bpr:.3f} Best Possible Recall (BPR). {verdict}"
     )
 
 
-def _log_advice(report: FitReport, is_refitted: bool) -> None:
-    with _warn_on_error("no advice on the labels"):
-        for message in report.evaluation.list_shortfalls() if is_refitted else ():
+def _log_advice(metrics: FitMetrics, is_refitted: bool) -> None:
+    if is_refitted:
+        for message in metrics.evaluation.list_unmet_criteria():
             logger.warning(message)
-        if warning := report.describe_dropping():
-            logger.warning(warning)
-        for message in report.list_advice(is_refitted, "To try it, pass force=True or use `autoanchor run --force`"):
-            logger.info(message)
+    if warning := describe_dropping(metrics):
+        logger.warning(warning)
+    for finding in list_quick_findings(metrics, None if is_refitted else _FORCE_REMEDY):
+        logger.log(finding.level, finding.message)
 
 
-def _log_result(current: Evaluation, result: Evaluation, img_size: InputSize) -> None:
-    problem = result.problem
-    if result is current:
-        _log_anchors("In effect", result.anchors, problem.strides)
-        return
+def _log_refit(run: TrainerRun, previous: Evaluation, result: Evaluation) -> None:
     with _warn_on_error("no scores for the new anchors"):
-        logger.info(f"BPR after augmentation: {current.training_bpr:.4f} before, {result.training_bpr:.4f} after")
-        _log_scores(result.scores, result.anchors.flatten(0, 1), problem.rule.thr, img_size)
-    title = "Done. The model has the new anchors. To reuse them, paste into the model *.yaml"
-    _log_anchors(title, result.anchors, problem.strides)
+        logger.info(f"BPR after augmentation: {previous.training_bpr:.4f} before, {result.training_bpr:.4f} after")
+        _log_scores(result.problem, result.scores, result.anchors.flatten(0, 1))
+    if run.is_evolving:
+        reuse = "They are for this generation: training with hyp_evolve.yaml fits those of the best one"
+    else:
+        reuse = "To reuse them, paste into the model *.yaml"
+    _log_anchors(f"Done. The model has the new anchors. {reuse}", result.anchors, result.problem.strides)
 
 
 def _log_anchors(title: str, anchors: Tensor, strides: Tensor | None) -> None:
     logger.info(f"{title}:\n{format_yaml_block(anchors, strides, _LOGGED_DIGITS)}")
 
 
-def _log_search(n: int, wh: Tensor, device: torch.device) -> None:
-    warn_of_few_sizes(wh, n)
-    logger.info(f"Running kmeans for {n} anchors on {len(wh)} points, on {device}...")
+def _log_search(problem: FitProblem, n: int) -> None:
+    warn_of_few_sizes(problem.boxes.wh, n)
+    logger.info(f"Running kmeans for {n} anchors on {len(problem.boxes)} points, on {problem.device}...")
 
 
-def _log_scores(scores: AnchorScores, anchors: Tensor, thr: float, img_size: InputSize) -> None:
+def _log_scores(problem: FitProblem, scores: AnchorScores, anchors: Tensor) -> None:
     logger.info(
-        f"thr={1 / thr:.2f}: {scores.bpr:.4f} best possible recall, {scores.aat:.2f} anchors past thr, "
+        f"thr={problem.rule.cutoff:.2f}: {scores.bpr:.4f} best possible recall, {scores.aat:.2f} anchors past thr, "
         f"fitness={scores.fitness:.4f}"
     )
     logger.info(
-        f"n={len(anchors)}, img_size={img_size}, metric_all={scores.mean_score:.3f}/{scores.mean_best:.3f}-mean/best, "
+        f"n={len(anchors)}, img_size={max(problem.boxes.input_size):g}, "
+        f"metric_all={scores.mean_score:.3f}/{scores.mean_best:.3f}-mean/best, "
         f"past_thr={scores.past_thr:.3f}-mean: {format_pairs(anchors, _LOGGED_DIGITS)}"
     )
 
@@ -329,7 +364,10 @@ def check_anchor_order(m: Any) -> None:
     buffers = [m.anchors, grid] if isinstance(grid, Tensor) else [m.anchors]
     areas = buffers[-1].float().cpu().prod(-1).flatten(1)
     before_v6_2 = len(buffers) == 2 or (hasattr(m, "onnx_dynamic") and not hasattr(m, "export"))
-    growth = areas[-1, -1] - areas[0, 0] if before_v6_2 else areas[-1].mean() - areas[0].mean()
+    if before_v6_2:
+        growth = areas[-1, -1] - areas[0, 0]
+    else:
+        growth = areas[-1].mean() - areas[0].mean()
     if float(growth) * float(m.stride[-1] - m.stride[0]) < 0:
         logger.info("Reversing anchor order")
         with torch.no_grad():

@@ -10,12 +10,13 @@ import inspect
 import logging
 import os
 import sys
+from collections import ChainMap
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from types import FrameType, ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .._logging import format_record, redirect_log
 
@@ -40,7 +41,7 @@ def list_imported_trainers() -> list[str]:
 
 def contains_trainer(directories: Iterable[str | Path], packaged: bool = True) -> bool:
     """Return whether one of `directories` is a trainer or, if `packaged`, contains one as a package."""
-    patterns = ["utils"] + ["*/utils"] * packaged
+    patterns = ["utils", "*/utils"] if packaged else ["utils"]
     return any(
         _defines_check_anchors(utils)
         for directory in directories
@@ -56,27 +57,30 @@ def _defines_check_anchors(utils: Path) -> bool:
     )
 
 
-def find_ema_model(model: Any) -> nn.Module | None:
-    """Return the EMA copy of `model`, which train.py creates before it calls `check_anchors`."""
-    ema_model = getattr(_find_variable(model, "ema"), "ema", None)
-    return ema_model if hasattr(ema_model, "_modules") else None
+class TrainerRun(NamedTuple):
+    """What the train.py that called `check_anchors` will do. The defaults apply outside a trainer."""
+
+    ema_model: nn.Module | None = None  # created before the call
+    directory: Path | None = None
+    saves_plots: bool = True  # not with --noplots
+    is_multi_scale: bool = False
+    is_evolving: bool = False
 
 
-def find_run_directory(model: Any) -> Path | None:
-    """Return the output directory of the train.py that is training `model`."""
-    directory = getattr(_find_variable(model, "opt"), "save_dir", None)
-    return Path(directory) if isinstance(directory, (str, os.PathLike)) and os.path.isdir(directory) else None
-
-
-def are_plots_enabled(model: Any) -> bool:
-    """Return whether the train.py that is training `model` saves plots: not with --noplots or --evolve."""
-    return bool(_find_variable(model, "plots", True))
-
-
-def _find_variable(model: Any, name: str, default: Any = None) -> Any:
-    """Return the local variable `name` of the nearest caller whose variable `model` is `model`."""
+def find_trainer_run(model: Any) -> TrainerRun:
+    """Read the variables `ema`, `opt` and `plots` of the nearest callers whose variable `model` is `model`."""
     scopes = (frame.f_locals for frame in _iter_caller_frames())
-    return next((scope[name] for scope in scopes if name in scope and scope.get("model") is model), default)
+    variables = ChainMap(*(scope for scope in scopes if scope.get("model") is model))
+    ema_model = getattr(variables.get("ema"), "ema", None)
+    options = variables.get("opt")
+    directory = getattr(options, "save_dir", None)
+    return TrainerRun(
+        ema_model=ema_model if hasattr(ema_model, "_modules") else None,
+        directory=Path(directory) if isinstance(directory, (str, os.PathLike)) and os.path.isdir(directory) else None,
+        saves_plots=bool(variables.get("plots", True)),
+        is_multi_scale=bool(getattr(options, "multi_scale", False)),
+        is_evolving=bool(getattr(options, "evolve", False)),
+    )
 
 
 def is_being_built(head: nn.Module) -> bool:
@@ -117,6 +121,8 @@ def _write_to_trainer(module_name: str, record: logging.LogRecord) -> None:
         print(format_record(record))
         return
     probe = logging.makeLogRecord({"levelno": record.levelno, "levelname": record.levelname})
-    handlers = trainer_logger.handlers + (logging.root.handlers if trainer_logger.propagate else [])
+    handlers = list(trainer_logger.handlers)
+    if trainer_logger.propagate:
+        handlers += logging.root.handlers
     prints_level = any(record.levelname in handler.format(probe) for handler in handlers)
     trainer_logger.log(record.levelno, record.getMessage() if prints_level else format_record(record))

@@ -1,0 +1,133 @@
+"""Reports as text and as JSON."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from itertools import zip_longest
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._formatting import as_numbers, format_pairs, format_percent, format_table
+from .._logging import escape_control_characters
+from ..datasets.boxes import Boxes
+from ..models.formats import anchors_to_dict
+from .metrics import FitMetrics, scores_to_dict
+
+_MAX_ADVICE_LINES = 7  # with the verdict; the text for one class and up to 7 layers then has at most 25 lines
+
+
+def metrics_to_dict(metrics: FitMetrics) -> dict[str, Any]:
+    boxes = metrics.boxes
+    anchors = metrics.evaluation.anchors
+    fractions = "resolved", "training_bpr", "dropped", "under_a_cell"
+    label_lists = "unmatched", "tiny", "seldom_trained", "crowded", "undecodable"
+    layers = zip(metrics.strides, _list_layer_rows(metrics), anchors, metrics.is_out_of_range)
+    return {
+        **anchors_to_dict(anchors, metrics.evaluation.problem.strides),
+        **scores_to_dict(metrics.overall),
+        **{name: round(getattr(metrics, name), 6) for name in fractions},
+        "suggested_img_size": metrics.suggested_img_size,
+        "recommended_img_size": metrics.recommended_img_size,
+        "recommended_p2": metrics.recommendation.add_layer,
+        "boxes": len(boxes),
+        "placeholders": metrics.evaluation.has_placeholders,
+        "classes": [
+            {"class": label, "name": boxes.names.get(label), **row, "starved": label in metrics.starved}
+            for label, row in metrics.class_rows.items()
+        ],
+        "layers": [
+            {"stride": stride, **row, "far_anchors": as_numbers(layer[mask])} for stride, row, layer, mask in layers
+        ],
+        **{name: labels_to_dicts(boxes, getattr(metrics, name)) for name in label_lists},
+        "problems": [problem._asdict() for problem in boxes.problems],
+    }
+
+
+def format_report(metrics: FitMetrics, advice: list[str], limit: int | None) -> str:
+    """Return the `advice` lines, the tables, and `limit` flagged labels: all for 0, and none for None."""
+    boxes = metrics.boxes
+    total = {"boxes": len(boxes), **scores_to_dict(metrics.overall), "seldom_trained": len(metrics.seldom_trained)}
+    layers = [
+        (f"stride {stride:g}: {format_pairs(anchors, 4)}", row)
+        for stride, anchors, row in zip(metrics.strides, metrics.evaluation.anchors, _list_layer_rows(metrics))
+    ]
+    if limit is None and len(advice) > _MAX_ADVICE_LINES:
+        shown = advice[: _MAX_ADVICE_LINES - 1]
+        advice = [*shown, f"--limit also prints {len(advice) - len(shown)} more findings"]
+    return join_paragraphs(
+        "\n- ".join(advice),
+        format_class_table(boxes, total, metrics.class_rows),
+        format_table("layer", layers),
+        f"Augmentation drops {format_percent(metrics.dropped)} of the labels, and BPR after it (training BPR) is "
+        f"{metrics.training_bpr:.4f}.\n{format_percent(metrics.resolved)} of the labels match on the finest layer or "
+        f"on a stride up to their short side. Recommended --img-size: {metrics.recommended_img_size}.",
+        format_flagged_labels(boxes, metrics.get_flagged_labels(), limit),
+    )
+
+
+def _list_layer_rows(metrics: FitMetrics) -> list[dict[str, float]]:
+    layers = zip(metrics.layers, metrics.served)
+    return [{**scores_to_dict(scores), "served": round(best_matches, 6)} for scores, best_matches in layers]
+
+
+def labels_to_dicts(boxes: Boxes, indices: Tensor) -> list[dict[str, Any]]:
+    columns = (column[indices].tolist() for column in (boxes.file, boxes.row, boxes.cls, boxes.wh))
+    return [
+        {"file": boxes.files[file], "row": row, "class": cls, "wh": [round(side, 3) for side in wh]}
+        for file, row, cls, wh in zip(*columns)
+    ]
+
+
+def merge_reasons(flagged: Mapping[str, Tensor], limit: int) -> dict[int, list[str]]:
+    """Return all reasons of each of `limit` labels, or of every label for 0. Selection is round-robin by reason."""
+    count = limit or sum(map(len, flagged.values()))
+    # Evenly spaced labels come from different images, where the first ones would not.
+    parts = [part[:: max(1, len(part) // max(1, count))][:count].tolist() for part in flagged.values()]
+    selected = list(dict.fromkeys(index for group in zip_longest(*parts) for index in group if index is not None))
+    del selected[count:]
+    reasons: dict[int, list[str]] = {index: [] for index in sorted(selected)}
+    for reason, part in flagged.items():
+        for index in part.numpy()[np.isin(part.numpy(), selected)].tolist():
+            reasons[index].append(reason)
+    return reasons
+
+
+def format_flagged_labels(boxes: Boxes, flagged: Mapping[str, Tensor], limit: int | None) -> str:
+    """Return the counts of `flagged` labels and of invalid rows and, unless `limit` is None, that many of each."""
+    count = int(torch.cat(list(flagged.values())).bincount().count_nonzero())
+    problems = boxes.problems
+    summary = ", ".join(f"{reason}: {len(part):,}" for reason, part in flagged.items() if len(part))
+    titles = [f"Flagged labels: {count:,} ({summary})"] if count else []
+    titles += [f"Invalid rows and files: {len(problems):,}"] if problems else []
+    if limit is None or not titles:
+        return f"{'. '.join(titles)}\nTo list them, pass --limit N (0 for all)." if titles else ""
+    reasons = merge_reasons(flagged, limit)
+    rows = [
+        (label["file"], label["row"], "class {}, {:.4g} x {:.4g} px: ".format(label["class"], *label["wh"]) + text)
+        for label, text in zip(
+            labels_to_dicts(boxes, boxes.cls.new_tensor(list(reasons))), map(", ".join, reasons.values())
+        )
+    ]
+    rows += problems[: limit or None]
+    directory = os.path.dirname(os.path.commonprefix([file for file, _, _ in rows]))  # noqa: RUF071
+    lines = [f"Listing {len(rows):,} of {count + len(problems):,}{f', in {directory}' if directory else ''}:"]
+    for file, row, text in rows:
+        path = file[len(directory) :].lstrip("/\\") if directory else file
+        lines.append(f"  {path}{f':{row}' if row else ''}: {text}".replace("\n", "\\n"))
+    return "\n".join(titles + lines)
+
+
+def format_class_table(boxes: Boxes, total: Mapping[str, float], classes: Mapping[int, Mapping[str, float]]) -> str:
+    rows = [
+        (escape_control_characters(f"{label} {boxes.names.get(label, '')}").replace("\n", " "), metrics)
+        for label, metrics in classes.items()
+    ]
+    return format_table("class", rows if len(rows) == 1 else [("all", total), *rows])
+
+
+def join_paragraphs(*paragraphs: str) -> str:
+    return escape_control_characters("\n\n".join(filter(None, paragraphs)))
