@@ -97,3 +97,14 @@ def test_load_boxes_reads_real_coco_files(shared):
     for path in (shared / "label-files").glob("coco_*/*.json"):
         annotations = json.loads(path.read_text())["annotations"]
         assert len(load_boxes(path)) == sum(not annotation.get("iscrowd") for annotation in annotations)
+
+
+def test_load_boxes_names_crowd_regions_as_the_cause_if_most_annotations_are_skipped(tmp_path, caplog):
+    content = json.loads(format_coco(*[[1, 1, 9, 9]] * 3))
+    for annotation in content["annotations"][:2]:
+        annotation["iscrowd"] = 1
+    assert len(load_boxes(write_file(tmp_path / "a.json", json.dumps(content)))) == 1
+    assert "2 of 3 annotations have iscrowd=1" in caplog.text
+    content["annotations"].pop()
+    with pytest.raises(ValueError, match=r"2 of 2 annotations have iscrowd=1.*set iscrowd to 0"):
+        load_boxes(write_file(tmp_path / "a.json", json.dumps(content)))

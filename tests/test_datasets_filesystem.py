@@ -67,7 +67,7 @@ if __name__ == "__main__":
 def test_workers_exit_when_their_parent_is_killed(signal_name):
     script = """
 import os, time
-from autoanchor_torch.datasets.filesystem import map_in_processes, run_in_background
+from autoanchor_torch.datasets.processes import map_in_processes, run_in_background
 def block_worker(_):
     os.write(1, b"working\\n")
     time.sleep(120)

@@ -285,3 +285,24 @@ def test_load_boxes_reads_real_yolo_rows(shared, tmp_path, name):
     expected = [row[3:5] if len(row) <= 6 or is_pose else (np.ptp(row[1::2]), np.ptp(row[2::2])) for row in rows]
     boxes = load_boxes(write_yolo(tmp_path, *(path.read_bytes() for path in files)))
     assert_sizes(boxes, np.multiply(expected, (640, 480)))
+
+
+@pytest.mark.parametrize("directory", ["", "labels", "labels/train"])
+def test_load_boxes_reads_class_names_from_classes_txt(tmp_path, caplog, directory):
+    data = write_yolo(tmp_path, ROWS)
+    write_file(tmp_path / directory / "classes.txt", "\ufeffred car \r\n猫\r\n\r\n")
+    write_file(tmp_path / "notes.json", '{"categories": [], "info": {}}')
+    for path in data, tmp_path, tmp_path / "images", write_file(tmp_path / "train.txt", "images/train/0.jpg"):
+        assert load_boxes(path).names == {0: "red car", 1: "猫"}
+    assert load_boxes(write_yolo(tmp_path, ROWS, extra="names: [a, b]")).names == {0: "a", 1: "b"}
+    assert not get_warnings(caplog)
+
+
+def test_load_boxes_ignores_class_files_that_disagree_or_are_outside_the_dataset(tmp_path, caplog):
+    write_file(tmp_path / "classes.txt", "x\ny")
+    for name in "ab":
+        write_yolo(tmp_path / name, ROWS)
+        assert load_boxes(tmp_path / name).names == {}
+        write_file(tmp_path / name / "classes.txt", name)
+    assert load_boxes(tmp_path).names == {}
+    assert "disagree" in caplog.text

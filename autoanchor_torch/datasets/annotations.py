@@ -27,6 +27,30 @@ class Problem(NamedTuple):
         return f"{self.file}:{self.row}: {self.reason}" if self.row else f"{self.file}: {self.reason}"
 
 
+class Yolov5Scan(NamedTuple):
+    """What yolov5's loader does with a YOLO dataset. A label is a row of a label file, valid or not.
+
+    Attributes:
+        image_count: The number of images, including backgrounds.
+        label_count: The number of labels.
+        discarded_image_count: The number of images that yolov5 discards as corrupt.
+        discarded_label_count: The number of labels in those images.
+        discard_problem: The first reason for discarding an image, or None.
+        unread_label_count: The number of labels whose file yolov5 does not find, or whose image type it does not read.
+        class_count: The number of classes in the data.yaml, or None if that is unknown.
+        class_problem: The first label at which yolov5 stops because its class is not below `class_count`, or None.
+    """
+
+    image_count: int
+    label_count: int
+    discarded_image_count: int
+    discarded_label_count: int
+    discard_problem: Problem | None
+    unread_label_count: int
+    class_count: int | None
+    class_problem: Problem | None
+
+
 class DatasetError(ValueError):
     """A dataset has no usable annotations. `files` may contain annotations in an unsupported format."""
 
@@ -40,7 +64,7 @@ class Annotations:
     """N boxes in M images, independent of the network's input size."""
 
     sizes: np.ndarray  # (N, 2) width and height, normalized by the image size
-    centres: np.ndarray  # (N, 2) x and y, normalized by the image size
+    centers: np.ndarray  # (N, 2) x and y, normalized by the image size
     cls: np.ndarray  # (N,)
     image: np.ndarray  # (N,) image index
     row: np.ndarray  # (N,) position in the annotation file, from 1
@@ -52,6 +76,7 @@ class Annotations:
     names: dict[int, str] = field(default_factory=dict)
     misread: list[Problem] = field(default_factory=list)  # kept, although trainers misread them
     has_polygons: bool = False  # most boxes are in label files that yolov5 reads as polygons
+    yolov5_scan: Yolov5Scan | None = None
 
     @property
     def problems(self) -> list[Problem]:
@@ -74,7 +99,8 @@ def is_image(path: str) -> bool:
 def find_image(name: str, annotation_path: str) -> str | None:
     """Return the path of the image that the file `annotation_path` calls `name`, or None if it does not exist."""
     directory, annotation_name = os.path.split(annotation_path)
-    stem, name = os.path.splitext(annotation_name)[0], name.replace("\\", "/")
+    stem = os.path.splitext(annotation_name)[0]
+    name = name.replace("\\", "/")
     names = [name, name.rpartition("/")[2]]
     if annotation_name.lower().endswith(".xml"):  # <filename> is stale if the files were renamed
         names[:0] = [stem + form for suffix in IMAGE_SUFFIXES for form in (suffix, suffix.upper())]
@@ -99,18 +125,22 @@ def clip_boxes_to_images(
     `files` has one file per image, or one for all. The other arguments are as in `Annotations`.
     """
     image_file = np.arange(len(image_sizes)) % len(files)
-    valid, mostly_outside = np.isfinite(corners).all(0), np.zeros(len(cls), bool)
+    valid = np.isfinite(corners).all(0)
+    mostly_outside = np.zeros(len(cls), bool)
     normalized = (corners[2:] <= 1.01).all(0)
-    sizes, centres = np.empty((2, len(cls))), np.empty((2, len(cls)), np.float32)
+    sizes = np.empty((2, len(cls)))
+    centers = np.empty((2, len(cls)), np.float32)
     with np.errstate(invalid="ignore", over="ignore"):
         for axis in range(2):
-            start, end, image_side = corners[axis], corners[axis + 2], image_sizes[:, axis].take(image)
-            side, clipped_side = end - start, end.clip(0, image_side) - start.clip(0, image_side)
+            start, end = corners[axis], corners[axis + 2]
+            image_side = image_sizes[:, axis].take(image)
+            side = end - start
+            clipped_side = end.clip(0, image_side) - start.clip(0, image_side)
             normalized &= side < 1
             valid &= clipped_side > 0
             mostly_outside |= 2 * clipped_side < side
             np.divide(clipped_side, image_side, out=sizes[axis])
-            centres[axis] = (start + side / 2) / image_side
+            centers[axis] = (start + side / 2) / image_side
 
     def create_problem(index: np.intp, reason: str) -> Problem:
         return Problem(files[image_file[image[index]]], int(row[index]), reason)
@@ -125,8 +155,8 @@ def clip_boxes_to_images(
     reason = "the box is not four finite numbers, or has no area in the image"
     skipped = [create_problem(index, reason) for index in np.flatnonzero(~valid)]
     if skipped:
-        sizes, centres, cls, image, row = (column.compress(valid, -1) for column in (sizes, centres, cls, image, row))
-    return Annotations(sizes.T, centres.T, cls, image, row, image_sizes, image_file, image_names, files, skipped)
+        sizes, centers, cls, image, row = (column.compress(valid, -1) for column in (sizes, centers, cls, image, row))
+    return Annotations(sizes.T, centers.T, cls, image, row, image_sizes, image_file, image_names, files, skipped)
 
 
 def format_choice_hint(*formats: str) -> str:
@@ -148,6 +178,22 @@ def check_majority_valid(invalid: Sequence[Problem], total_count: int, unit: str
             f"{summary}: {len(invalid)} of {total_count} {unit} cannot be used:{format_problems(invalid)}",
             list(dict.fromkeys(problem.file for problem in invalid)),
         )
+
+
+def check_crowd_count(crowd_count: int, total_count: int, source: str) -> None:
+    """Log that `crowd_count` of the `total_count` annotations of `source` are skipped, or raise if all are."""
+    if not crowd_count:
+        return
+    summary = (
+        f"{crowd_count} of {total_count} annotations have iscrowd=1, and crowd regions are skipped, as in trainers"
+    )
+    remedy = "If they are single objects, such as the masks that CVAT exports, set iscrowd to 0"
+    if crowd_count == total_count:
+        raise ValueError(f"no boxes in {source}: {summary}. {remedy}")
+    if 2 * crowd_count > total_count:
+        logger.warning(f"{source}: {summary}. {remedy}")
+    else:
+        logger.info(f"Skipped {crowd_count} crowd regions")
 
 
 def warn_of_skipped(skipped: Sequence[Problem]) -> None:

@@ -11,19 +11,18 @@ from typing import Any, Union
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import Dataset
 
 from .._logging import logger
 from ..ops.validation import as_pixel_sizes, as_sizes, check_above
-from .annotations import Annotations, Problem, check_majority_valid, warn_of_skipped
+from .annotations import Annotations, Problem, Yolov5Scan, check_majority_valid, warn_of_skipped
 from .in_memory import (
     TrainerLabels,
     get_image_sizes,
     is_trainer_dataset,
-    read_torch_dataset,
     read_trainer_dataset,
     sample_indices,
 )
+from .torch_dataset import TrainerSelection, is_torch_dataset, read_torch_dataset
 
 InputSize = Union[float, Sequence[float]]
 """The network's input size in pixels: the long side, or (width, height)."""
@@ -43,7 +42,8 @@ class Boxes:
         stretched: True if the images were stretched to `input_size`, False if they were letterboxed.
         input_row_count: For plain sizes of which some were skipped, the number of rows before that.
         has_polygons: True if yolov5 would train most of the labels as polygons.
-        source_dataset: The trainer's dataset that was read, or None. It is not pickled or deep-copied.
+        source_dataset: The trainer's dataset that was read (the first of several), or None. It is not pickled.
+        yolov5_scan: For YOLO files, the images that yolov5 would discard and the label at which it would stop.
     """
 
     wh: Tensor
@@ -56,6 +56,7 @@ class Boxes:
     input_row_count: int | None = field(default=None, repr=False)
     has_polygons: bool = field(default=False, repr=False)
     source_dataset: Any = field(default=None, repr=False)
+    yolov5_scan: Yolov5Scan | None = field(default=None, repr=False)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "source_dataset": None}  # it may contain every decoded image
@@ -81,8 +82,8 @@ class Boxes:
         """(N, 2) float32 x and y in pixels of the resized image, or None if unknown."""
         if self._origin is None:
             return None
-        centres = np.stack([column[self._indices] for column in self._origin.centres.T], 1)
-        return torch.from_numpy(np.multiply(centres, self.get_resized_shapes().numpy(), dtype=np.float32))
+        centers = np.stack([column[self._indices] for column in self._origin.centers.T], 1)
+        return torch.from_numpy(np.multiply(centers, self.get_resized_shapes().numpy(), dtype=np.float32))
 
     @cached_property
     def files(self) -> list[str]:
@@ -112,9 +113,11 @@ class Boxes:
     def _images(self) -> np.ndarray:
         return self._origin.get_images(self._indices) if self._origin else np.zeros(len(self), np.int64)
 
-    def source(self, index: int) -> tuple[str, int]:
+    def get_source(self, index: int) -> tuple[str, int]:
         """Return the annotation file and the row, from 1, of the box `index`."""
         return self.files[int(self.file[index])], int(self.row[index])
+
+    source = get_source
 
     def get_image_path(self, index: int) -> str | None:
         """Return the path of the image of the box `index`, or None if it is unknown or the file does not exist."""
@@ -156,7 +159,8 @@ def load_boxes(
     Args:
         path: A data.yaml, a darknet .data file, a directory, an image list, a COCO JSON file, a Pascal VOC XML file,
             a trainer's dataset, which has `shapes` and `labels`, or a torch `Dataset` of
-            `(image, {"boxes": (K, 4) xyxy in pixels, "labels": (K,)})`, whose items are each loaded once.
+            `(image, {"boxes": (K, 4) xyxy in pixels, "labels": (K,)})`, whose items are each loaded once. Datasets
+            may be composed with `Subset`, `ConcatDataset`, `ChainDataset` and `StackDataset`.
         img_size: The network's input size in pixels: the long side, or (width, height).
         stretch: Stretch the images to `img_size` instead of letterboxing them.
         split: The key of a data.yaml or .data file, or the image set of a Pascal VOC directory.
@@ -177,6 +181,8 @@ def load_boxes(
         from .dispatch import read_labels  # PyYAML and msgspec would slow down every trainer's first call
 
         path = read_labels(path, split, data_format)
+    elif is_torch_dataset(path) and not is_trainer_dataset(path):
+        path = read_torch_dataset(path)
     if isinstance(path, Annotations):  # the command line reads them while torch is imported
         boxes = _convert_annotations(path, img_size, stretch)
     elif is_trainer_dataset(path):
@@ -184,16 +190,11 @@ def load_boxes(
         boxes = replace(boxes, wh=_to_float32(boxes.wh.numpy()))
         check_majority_valid(boxes.problems, len(boxes) + len(boxes.problems), "labels")
         warn_of_skipped(boxes.problems)
-    elif isinstance(path, Dataset):
-        boxes = _convert_annotations(read_torch_dataset(path), img_size, stretch)
     else:
         raise _create_type_error(path, "path must be a path")
     if not len(boxes):
         raise ValueError("no boxes in the dataset")
-    if single_cls:
-        name = next(iter(boxes.names.values())) if len(boxes.names) == 1 else "item"
-        return replace(boxes, cls=torch.zeros_like(boxes.cls), names={0: name})
-    return boxes
+    return _merge_classes(boxes) if single_cls else boxes
 
 
 def as_boxes(value: Any, img_size: InputSize | None = None, *, allow_empty: bool = False, name: str = "wh") -> Boxes:
@@ -216,17 +217,19 @@ def as_boxes(value: Any, img_size: InputSize | None = None, *, allow_empty: bool
     """
     input_size = _DEFAULT_INPUT_SIZE if img_size is None else img_size
     check_input_size(input_size, "img_size")
+    if is_torch_dataset(value) and not is_trainer_dataset(value):
+        value = read_torch_dataset(value)
     if isinstance(value, Boxes):
         boxes = value if img_size is None else _rescale_boxes(value, img_size)
     elif is_trainer_dataset(value):
         boxes = _convert_trainer_dataset(value, input_size, stretch=False)
         assert isinstance(boxes._origin, TrainerLabels)
         _log_skipped_count(len(boxes._origin.invalid), len(boxes), "labels with a NaN, infinite, negative or zero side")
-    elif isinstance(value, Dataset):
-        boxes = _convert_annotations(read_torch_dataset(value), input_size, stretch=False)
+    elif isinstance(value, Annotations):
+        boxes = _convert_annotations(value, input_size, stretch=False)
     elif isinstance(value, (Tensor, np.ndarray, list, tuple)) or hasattr(value, "wh"):
         boxes = _convert_sizes(value, input_size, name)
-    elif isinstance(value, (str, os.PathLike, Annotations)):
+    elif isinstance(value, (str, os.PathLike)):
         boxes = load_boxes(value, input_size)
     else:
         raise _create_type_error(value, f"{name} must be Boxes, (N, 2) sizes, a path")
@@ -253,6 +256,14 @@ def _create_type_error(value: Any, requirement: str) -> TypeError:
     if hasattr(value, "dataset"):
         message += ": pass its `dataset` attribute"
     return TypeError(message)
+
+
+def _merge_classes(boxes: Boxes) -> Boxes:
+    name = next(iter(boxes.names.values())) if len(boxes.names) == 1 else "item"
+    scan = boxes.yolov5_scan
+    if scan is not None:
+        scan = scan._replace(class_count=1, class_problem=None)
+    return replace(boxes, cls=torch.zeros_like(boxes.cls), names={0: name}, yolov5_scan=scan)
 
 
 def _rescale_boxes(boxes: Boxes, img_size: InputSize) -> Boxes:
@@ -302,7 +313,7 @@ def _convert_trainer_dataset(dataset: Any, img_size: InputSize, stretch: bool) -
         input_size=as_width_and_height(img_size),
         stretched=stretch,
         has_polygons=origin.has_polygons,
-        source_dataset=dataset,
+        source_dataset=dataset.source_dataset if isinstance(dataset, TrainerSelection) else dataset,
         _origin=origin,
         _subset=subset,
     )
@@ -317,6 +328,7 @@ def _convert_annotations(annotations: Annotations, img_size: InputSize, stretch:
         input_size=as_width_and_height(img_size),
         stretched=stretch,
         has_polygons=annotations.has_polygons,
+        yolov5_scan=annotations.yolov5_scan,
         _origin=annotations,
     )
 

@@ -22,8 +22,15 @@ import msgspec
 import numpy as np
 
 from .._io import MB, check_file
-from .._logging import logger, track_progress
-from .annotations import Annotations, DatasetError, Problem, check_majority_valid, clip_boxes_to_images
+from .._logging import track_progress
+from .annotations import (
+    Annotations,
+    DatasetError,
+    Problem,
+    check_crowd_count,
+    check_majority_valid,
+    clip_boxes_to_images,
+)
 from .image_size import get_annotated_size
 
 MAX_JSON_BYTES = 2048 * MB
@@ -76,7 +83,9 @@ class _IdColumn:
 def read_coco(path: str) -> Annotations:
     """Read `path`. Classes are numbered from 0 in the order of `categories`. As in trainers, crowds are skipped."""
     # Columns, because an object per annotation would take as much memory as the file.
-    image_ids, category_ids, crowd_flags, bboxes = _IdColumn(), _IdColumn(), bytearray(), [np.empty((4, 0))]
+    image_ids, category_ids = _IdColumn(), _IdColumn()
+    crowd_flags = bytearray()
+    bboxes = [np.empty((4, 0))]
     categories: list[dict[str, Any]] = []
     size_by_id: dict[str, tuple[float, float] | str] = {}  # or the reason why there is none
     name_by_id: dict[str, str] = {}
@@ -96,16 +105,16 @@ def read_coco(path: str) -> Annotations:
                 size: Any = get_annotated_size(image.width, image.height, name, path)
             except ValueError as error:
                 size = f"{name[:200]}: {error}"
-            is_conflict = size_by_id.get(key, size) != size
-            size_by_id[key] = f"two images of different sizes have the id {key}" if is_conflict else size
+            if size_by_id.setdefault(key, size) != size:
+                size_by_id[key] = f"two images of different sizes have the id {key}"
 
     keys = image_ids.list_ids()
     sizes = [size_by_id.get(key) or f"no image has the id {key[:60]}" for key in keys]
     image_sizes = np.array([(0, 0) if isinstance(size, str) else size for size in sizes], float).reshape(-1, 2)
-    image_index, is_crowd = np.asarray(image_ids.codes), np.asarray(crowd_flags, bool)
+    image_index = np.asarray(image_ids.codes)
+    is_crowd = np.asarray(crowd_flags, bool)
     has_image = (image_sizes[:, 0] > 0)[image_index]
-    if is_crowd.any():
-        logger.info(f"Skipped {is_crowd.sum()} crowd regions")
+    check_crowd_count(int(is_crowd.sum()), len(is_crowd), path)
 
     indices = np.flatnonzero(has_image & ~is_crowd)
     corners = np.concatenate(bboxes, 1)
@@ -127,7 +136,8 @@ def read_coco(path: str) -> Annotations:
 
 def has_coco_keys(path: str) -> bool:
     """Return whether a JSON file contains the keys of a COCO file with boxes, without decoding it."""
-    missing, overlap = {b'"annotations"', b'"bbox"'}, b""
+    missing = {b'"annotations"', b'"bbox"'}
+    overlap = b""
     with suppress(OSError, ValueError):
         for block in _read_blocks(path):
             missing = {key for key in missing if key not in block and key not in overlap + block[:20]}
@@ -201,11 +211,16 @@ def _read_blocks(path: str) -> Iterator[bytes]:
     with open(path, "rb") as file:
         encoding = json.detect_encoding(file.peek(4))
         blocks = iter(lambda: file.read(_CHUNK_BYTES), b"")
-        yield from blocks if encoding == "utf-8" else map(str.encode, codecs.iterdecode(blocks, encoding))
+        if encoding == "utf-8":
+            yield from blocks
+        else:
+            yield from map(str.encode, codecs.iterdecode(blocks, encoding))
 
 
 def _decode_chunks(path: str) -> Iterator[_Chunk]:
-    pending, min_length, offset = bytearray(), 1, 0
+    pending = bytearray()
+    min_length = 1  # of `pending`, before the next split is tried
+    offset = 0
     for block in _read_blocks(path):
         boundary = _OBJECT_BOUNDARY.search(block) if len(pending) >= min_length else None
         if boundary:
@@ -220,7 +235,9 @@ def _decode_chunks(path: str) -> Iterator[_Chunk]:
             else:
                 prefix = b'{"%b":[' % _pop_terminator(chunk).encode()
                 offset += len(pending) + boundary.end() - len(prefix)
-                pending, min_length, block = bytearray(prefix), 1, block[boundary.end() :]
+                pending = bytearray(prefix)
+                min_length = 1
+                block = block[boundary.end() :]
                 yield chunk
         pending += block
     try:
@@ -250,7 +267,8 @@ def _erase_literal(text: bytearray, literal: bytes) -> None:
     """Overwrite each `literal` that is outside a JSON string with an empty string, padded to the same length."""
     unescaped = text.replace(b"\\\\", b"__").replace(b'\\"', b"__") if b"\\" in text else text
     is_quote = np.frombuffer(unescaped, np.uint8) == ord('"')
-    quote_count, end = 0, 0
+    quote_count = 0
+    end = 0
     for match in re.finditer(literal, unescaped):
         quote_count += int(np.count_nonzero(is_quote[end : match.start()]))
         end = match.end()

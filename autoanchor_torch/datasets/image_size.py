@@ -23,12 +23,16 @@ from .annotations import find_image
 ImageSize = tuple[int, int]
 _ReadAt = Callable[[int, int], bytes]  # reads a byte count at a file offset
 
-_BLOCK_BYTES, _MAX_READ_BYTES, _MAX_SEGMENTS = 2048, 16 * MB, 1000
+_BLOCK_BYTES = 2048
+_MAX_READ_BYTES = 16 * MB
+_MAX_SEGMENTS = 1000
 _WIDTH, _HEIGHT, _ORIENTATION = 256, 257, 274
 _PARSE_ERRORS = OSError, ValueError, LookupError, ArithmeticError, struct.error
 _TIFF_INTEGERS = {3: "H", 4: "I", 8: "h", 9: "i", 16: "Q"}
 _PNG_CHUNK_OVERHEAD = 12  # length, type and CRC
-_JPEG_FRAMES, _JPEG_SCAN, _JPEG_APP1 = (0xFFC0, 0xFFC1, 0xFFC2), 0xFFDA, 0xFFE1
+_JPEG_FRAMES = 0xFFC0, 0xFFC1, 0xFFC2
+_JPEG_SCAN = 0xFFDA
+_JPEG_APP1 = 0xFFE1
 _JPEG_SKIPPED = frozenset((0xFFC4, 0xFFDB, 0xFFDD, 0xFFFE, *range(0xFFE0, 0xFFF0))) - {_JPEG_APP1}
 _unpack_uint16_pair = struct.Struct(">HH").unpack_from
 
@@ -93,8 +97,10 @@ def _parse_header(path: str) -> ImageSize | None:
             size = _parse_bmp(head)
         elif magic in (b"II", b"MM"):
             size = _parse_tiff(read)
+        elif head[4:8] == b"ftyp":
+            size = _parse_heif(read)
         else:
-            size = _parse_heif(read) if head[4:8] == b"ftyp" else None
+            return None
     except _PARSE_ERRORS:
         return None
     finally:
@@ -103,10 +109,15 @@ def _parse_header(path: str) -> ImageSize | None:
 
 
 def _parse_jpeg(block: bytes, read: _ReadAt) -> ImageSize | None:
-    start, offset, size, exif, in_xmp = 0, 2, None, None, False
+    start = 0  # of `block` in the file
+    offset = 2  # of the segment in `block`
+    size = exif = None
+    in_xmp = False
     for _ in range(_MAX_SEGMENTS):
         if offset + 10 > len(block):
-            start, offset, block = start + offset, 0, read(start + offset, _BLOCK_BYTES)
+            start += offset
+            offset = 0
+            block = read(start, _BLOCK_BYTES)
         marker, length = _unpack_uint16_pair(block, offset)
         if marker in _JPEG_SKIPPED:
             pass
@@ -119,7 +130,9 @@ def _parse_jpeg(block: bytes, read: _ReadAt) -> ImageSize | None:
             elif exif is None:
                 exif = _read_exif(read, start + offset + 10, length - 8)
         elif marker == _JPEG_SCAN and size and read(start + offset + length + 1, 1):
-            return None if in_xmp and _ORIENTATION not in (exif or ()) else _apply_orientation(size, exif)
+            if in_xmp and _ORIENTATION not in (exif or ()):
+                return None  # Pillow reads the orientation from the XMP data
+            return _apply_orientation(size, exif)
         else:
             return None
         offset += 2 + length
@@ -129,7 +142,8 @@ def _parse_jpeg(block: bytes, read: _ReadAt) -> ImageSize | None:
 def _parse_png(head: bytes, read: _ReadAt, file_size: int) -> ImageSize | None:
     if head[:16] != b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR" or zlib.crc32(head[12:29]) != int.from_bytes(head[29:33], "big"):
         return None
-    offset, exif = 33, None
+    offset = 33  # after the signature and the IHDR chunk
+    exif = None
     for _ in range(_MAX_SEGMENTS):
         length, kind = unpack(">I4s", read(offset, 8))
         if kind == b"IDAT":
@@ -146,12 +160,14 @@ def _parse_png(head: bytes, read: _ReadAt, file_size: int) -> ImageSize | None:
 
 def _read_trailing_exif(read: _ReadAt, start: int, length: int, file_size: int) -> dict[int, int] | None:
     """Return the tags of an eXIf chunk after the first IDAT chunk, which has `length` bytes at the offset `start`."""
-    end, step = file_size - _PNG_CHUNK_OVERHEAD, length + _PNG_CHUNK_OVERHEAD  # IEND is last, and empty
+    end = file_size - _PNG_CHUNK_OVERHEAD  # IEND is last, and empty
+    step = length + _PNG_CHUNK_OVERHEAD
     # Most encoders write IDAT chunks of equal length, so the last one is found without a read per chunk.
     offset = start + max(end - start - 1, 0) // step * step
     header = read(offset, 8)
     if header[4:] != b"IDAT":
-        offset, header = start, read(start, 8)
+        offset = start
+        header = read(start, 8)
     while header[4:] not in (b"eXIf", b"IEND") and header[4:].isalpha():
         offset += int.from_bytes(header[:4], "big") + _PNG_CHUNK_OVERHEAD
         if offset >= end:
@@ -234,11 +250,14 @@ def _split_heif_boxes(content: bytes) -> Iterator[tuple[bytes, bytes]]:
 def _list_heif_properties(content: bytes, item: int) -> list[int]:
     """Return the indices of the properties of `item`."""
     version, flags, count = unpack_from(">B2xBI", content)
-    entry, number, mask = ">IB" if version else ">HB", *(("H", 0x7FFF) if flags & 1 else ("B", 0x7F))
+    entry_format = ">IB" if version else ">HB"
+    index_format = "H" if flags & 1 else "B"
+    index_bytes = struct.calcsize(index_format)
+    mask = (1 << (8 * index_bytes - 1)) - 1  # the highest bit is a flag
     stream = io.BytesIO(content[8:])
     for _ in range(count):
-        item_id, length = unpack(entry, stream.read(struct.calcsize(entry)))
-        numbers = unpack(f">{length}{number}", stream.read(length * struct.calcsize(number)))
+        item_id, length = unpack(entry_format, stream.read(struct.calcsize(entry_format)))
+        indices = unpack(f">{length}{index_format}", stream.read(length * index_bytes))
         if item_id == item:
-            return [value & mask for value in numbers]
+            return [index & mask for index in indices]
     return []

@@ -1,9 +1,9 @@
-"""Datasets that are Python objects: a trainer's, and a torch `Dataset` in torchvision's detection layout."""
+"""A trainer's dataset, whose labels and image sizes are already in memory."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sized
+from collections.abc import Sized
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,21 +11,15 @@ from itertools import compress
 from typing import Any
 
 import numpy as np
-import torch
-from torch.utils.data import Dataset, IterableDataset
 
 from .._logging import track_progress
-from .annotations import Annotations, Problem, check_majority_valid, clip_boxes_to_images, warn_of_skipped
+from .annotations import Problem
 
 # Concatenation dominates the time on a large dataset, and is fastest while a block's arrays stay in the CPU cache.
 _IMAGES_PER_BLOCK = 1024
 _MAX_POLYGON_SAMPLES = 255
 _GOLDEN_RATIO = (1 + 5**0.5) / 2
 _ROTATED_COLUMN_COUNT = 9  # yolov5_obb: a class and four corners in pixels
-_ITEM_LAYOUT = (
-    'Each item must be (image, {"boxes": (K, 4) xyxy in pixels, "labels": (K,) integers}). Wrap a torchvision dataset '
-    "with torchvision.datasets.wrap_dataset_for_transforms_v2, or pass the path of the annotations to load_boxes"
-)
 
 
 @dataclass
@@ -36,7 +30,7 @@ class TrainerLabels:
     """
 
     sizes: np.ndarray  # (N, 2) width and height, normalized by the image size
-    centres: np.ndarray  # (N, 2) x and y, normalized by the image size
+    centers: np.ndarray  # (N, 2) x and y, normalized by the image size
     offsets: np.ndarray  # (M + 1,) index of each image's first label
     image_sizes: np.ndarray  # (M, 2)
     invalid: np.ndarray  # indices of the labels that are skipped
@@ -84,6 +78,10 @@ def get_image_sizes(dataset: Any) -> np.ndarray:
     return sizes
 
 
+def get_image_paths(dataset: Any) -> Any:
+    return get_per_image_attribute(dataset, "im_files", "img_files")
+
+
 def read_trainer_dataset(
     dataset: Any, image_sizes: np.ndarray, resized_sizes: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray | None, TrainerLabels]:
@@ -99,23 +97,23 @@ def read_trainer_dataset(
         all are valid, and the record that locates them.
     """
     labels = dataset.labels
-    lengths = list(map(len, labels))
-    counts = np.fromiter(lengths, np.intp, len(lengths))
+    counts = np.fromiter(map(len, labels), np.intp, len(labels))
     offsets = np.concatenate([[0], counts.cumsum()])
-    sides, normalized_sides, centres = np.empty((3, 2, offsets[-1]), np.float32)
+    sides, normalized_sides, centers = np.empty((3, 2, offsets[-1]), np.float32)
     cls = np.empty(offsets[-1], np.int64)
-    oversized_count, all_valid = 0, True
+    oversized_count = 0
+    all_valid = True
     for start in track_progress(range(0, len(labels), _IMAGES_PER_BLOCK), "Gathering labels", " blocks"):
         images = slice(start, min(start + _IMAGES_PER_BLOCK, len(labels)))
         block = slice(offsets[images.start], offsets[images.stop])
         if block.start == block.stop:
             continue
-        rows = _concatenate_rows(list(compress(labels[images], lengths[images])), block.stop - block.start)
-        if rows.shape[1] == _ROTATED_COLUMN_COUNT and rows[:, 1:].max() > 2:
-            rows = _convert_rotated_rows(rows, image_sizes[images].repeat(counts[images], 0))
+        rows = concatenate_labels(labels[images], counts[images], image_sizes[images])
         block_sides = normalized_sides[:, block]
         with np.errstate(invalid="ignore"):
-            cls[block], centres[:, block], block_sides[:] = rows[:, 0], rows.T[1:3], rows.T[3:5]
+            cls[block] = rows[:, 0]
+            centers[:, block] = rows.T[1:3]
+            block_sides[:] = rows.T[3:5]
         if not block_sides.max() <= 2:
             oversized_count += int(np.count_nonzero(np.maximum(*block_sides) > 2))
         block_sides = np.multiply(block_sides, resized_sizes[images].T.repeat(counts[images], 1), out=sides[:, block])
@@ -125,19 +123,20 @@ def read_trainer_dataset(
             "dataset.labels must contain width and height normalized from 0 to 1 in columns 3 and 4, but these "
             f"{rows.shape[1]}-column labels are in pixels"
         )
-    indices, invalid = None, np.empty(0, np.intp)
+    indices = None
+    invalid = np.empty(0, np.intp)
     if not all_valid:
         valid = ((sides > 0) & (sides < np.inf)).all(0)
         indices, invalid = np.flatnonzero(valid), np.flatnonzero(~valid)
         sides, cls = sides.take(indices, 1), cls[indices]
     origin = TrainerLabels(
         sizes=normalized_sides.T,
-        centres=centres.T,
+        centers=centers.T,
         offsets=offsets,
         image_sizes=image_sizes,
         invalid=invalid,
-        label_paths=_get_per_image_attribute(dataset, "label_files"),
-        image_paths=_get_per_image_attribute(dataset, "im_files", "img_files"),
+        label_paths=get_per_image_attribute(dataset, "label_files"),
+        image_paths=get_image_paths(dataset),
         has_polygons=_has_polygons(dataset, offsets),
     )
     return sides, cls, indices, origin
@@ -153,7 +152,7 @@ def sample_indices(count: int, sample_count: int) -> np.ndarray:
 
 def _has_polygons(dataset: Any, offsets: np.ndarray) -> bool:
     """Return whether most of a sample of the labels are in images that have `segments`."""
-    segments = _get_per_image_attribute(dataset, "segments")
+    segments = get_per_image_attribute(dataset, "segments")
     label_count = offsets[-1]
     if segments is None or not label_count:
         return False
@@ -163,10 +162,18 @@ def _has_polygons(dataset: Any, offsets: np.ndarray) -> bool:
     return 2 * len(polygon_images) > len(images)
 
 
-def _get_per_image_attribute(dataset: Any, *attributes: str) -> Any:
+def get_per_image_attribute(dataset: Any, *attributes: str) -> Any:
     """Return the first of `attributes` that has one entry per image, or None."""
     candidates = (getattr(dataset, attribute, None) for attribute in attributes)
     return next((value for value in candidates if isinstance(value, Sized) and len(value) == len(dataset.labels)), None)
+
+
+def concatenate_labels(labels: Any, counts: np.ndarray, image_sizes: np.ndarray) -> np.ndarray:
+    """Return YOLO rows (N, 5 or more), N > 0, from the `labels` of M images with `counts` (M,) rows each."""
+    rows = _concatenate_rows(list(compress(labels, counts.tolist())), counts.sum())
+    if rows.shape[1] == _ROTATED_COLUMN_COUNT and rows[:, 1:].max() > 2:
+        return _convert_rotated_rows(rows, image_sizes.repeat(counts, 0))
+    return rows
 
 
 def _convert_rotated_rows(rows: np.ndarray, image_sizes: np.ndarray) -> np.ndarray:
@@ -189,75 +196,3 @@ def _concatenate_rows(arrays: list[Any], row_count: int) -> np.ndarray:
     if rows.ndim != 2 or rows.shape[1] < 5 or len(rows) != row_count:
         raise ValueError("dataset.labels must be arrays of shape (k, 5 or more): class, x, y, width, height")
     return rows
-
-
-def read_torch_dataset(dataset: Dataset) -> Annotations:
-    """Load each item of `dataset` once, and return its boxes clipped to their images. The result may be empty."""
-    source: Any = dataset
-    count = len(source) if hasattr(source, "__len__") else None
-    items = source if isinstance(source, IterableDataset) or count is None else map(source.__getitem__, range(count))
-    sizes, corners, classes = [], [np.empty((0, 4))], [np.empty(0, np.int64)]
-    for index, item in enumerate(track_progress(items, "Reading the dataset", " images", count)):
-        try:
-            image_size, item_corners, item_classes = _convert_item(item)
-        except (TypeError, ValueError, RuntimeError) as error:
-            raise ValueError(f"dataset[{index}]: {error}. {_ITEM_LAYOUT}") from error
-        sizes.append(image_size)
-        corners.append(item_corners)
-        classes.append(item_classes)
-    counts = np.array(list(map(len, classes[1:])), np.intp)
-    image = np.arange(len(counts)).repeat(counts)
-    row = np.arange(1, len(image) + 1) - (counts.cumsum() - counts)[image]
-    image_sizes, files = np.array(sizes, float).reshape(-1, 2), [f"image {index}" for index in range(len(sizes))]
-    annotations = clip_boxes_to_images(
-        np.concatenate(corners).T, np.concatenate(classes), image, row, image_sizes, [""] * len(files), files
-    )
-    check_majority_valid(annotations.skipped, len(image), "xyxy boxes")
-    warn_of_skipped(annotations.skipped)
-    return annotations
-
-
-def _convert_item(item: Any) -> tuple[tuple[int, int], np.ndarray, np.ndarray]:
-    """Return the image's width and height, the xyxy corners (K, 4) and the classes (K,) of a dataset item."""
-    if not isinstance(item, (tuple, list)) or len(item) < 2:
-        raise TypeError(f"the item is a {type(item).__name__}, not an (image, target) pair")
-    image, target = item[:2]
-    if not isinstance(target, Mapping):
-        raise TypeError(f"the target is a {type(target).__name__}, not a dict")
-    if "boxes" not in target and target.keys() - {"image_id"}:  # torchvision's COCO background has only an image_id
-        raise ValueError(f'the target has no "boxes", only {list(target)[:10]}')
-    boxes = target.get("boxes", ())
-    corners = torch.as_tensor(boxes).detach().as_subclass(torch.Tensor).cpu().double()
-    if not corners.numel():
-        return (1, 1), np.empty((0, 4)), np.empty(0, np.int64)
-    box_format = boxes.format.name.lower() if hasattr(boxes, "format") else "xyxy"
-    if box_format != "xyxy":
-        corners = _convert_to_xyxy(corners, box_format)
-    if corners.shape[1:] != (4,):
-        raise ValueError(f'"boxes" has shape {tuple(corners.shape)}')
-    classes = torch.as_tensor(target.get("labels", [0] * len(corners))).detach().cpu()
-    if classes.numel() != len(corners) or (classes != classes.long()).any():
-        raise ValueError(f'"labels" is {classes.dtype} of shape {tuple(classes.shape)}, for {len(corners)} boxes')
-    height, width = boxes.canvas_size if hasattr(boxes, "canvas_size") else _get_height_and_width(image)
-    # Both are copied, because a dataset may reuse its buffers.
-    return (width, height), corners.numpy().copy(), classes.long().numpy().flatten()
-
-
-def _convert_to_xyxy(boxes: torch.Tensor, box_format: str) -> torch.Tensor:
-    """Convert from a format of `tv_tensors.BoundingBoxes`. A rotated box becomes the upright box that encloses it."""
-    from torchvision.ops import box_convert  # type: ignore  # installed, since `boxes` came from it
-
-    if boxes.shape[-1] == 4:
-        return box_convert(boxes, box_format, "xyxy")
-    points = box_convert(boxes, box_format, "xyxyxyxy").view(-1, 4, 2)
-    return torch.cat([points.amin(1), points.amax(1)], 1)
-
-
-def _get_height_and_width(image: Any) -> tuple[int, int]:
-    if hasattr(image, "getbands"):  # a Pillow image
-        return image.height, image.width
-    shape: Any = getattr(image, "shape", ())
-    if len(shape) < 2:
-        raise TypeError(f"the image is a {type(image).__name__}, not a Pillow image, or a tensor or array of pixels")
-    is_channels_last = len(shape) == 3 and shape[2] <= 4 < shape[0]
-    return shape[:2] if is_channels_last else shape[-2:]

@@ -28,8 +28,12 @@ def read_voc(files: list[str], missing: list[Problem]) -> Annotations:
 
     `missing` has the entries of an image set that have no file.
     """
-    table, unreadable, invalid_objects, not_voc = array("d"), list(missing), [], []
-    image_sizes, image_names = np.zeros((len(files), 2)), [""] * len(files)
+    table = array("d")  # per object: four corners, class, image and row
+    unreadable = list(missing)
+    invalid_objects = []
+    not_voc = []
+    image_sizes = np.zeros((len(files), 2))
+    image_names = [""] * len(files)
     class_by_name: dict[str, int] = {}
     for index, path in enumerate(track_progress(files, "Reading annotations", " files")):
         try:
@@ -59,9 +63,13 @@ def read_voc(files: list[str], missing: list[Problem]) -> Annotations:
                 logger.warning(f"{path}: the name '{name[:60]}' is not in UTF-8, nor in the declared encoding")
             table.extend((*corners, class_by_name.setdefault(name, len(class_by_name)), index, row))
     voc_count = len(files) + len(missing) - len(not_voc)
-    check_majority_valid(unreadable if voc_count else not_voc, voc_count or len(files), "files")
+    if voc_count:
+        check_majority_valid(unreadable, voc_count, "files")
+    else:
+        check_majority_valid(not_voc, len(files), "files")
 
-    columns, names = np.asarray(table).reshape(-1, 7).T, sorted(class_by_name)
+    columns = np.asarray(table).reshape(-1, 7).T
+    names = sorted(class_by_name)
     cls, image, rows = columns[4:].astype(np.int64)
     cls = np.argsort([class_by_name[name] for name in names])[cls]
     annotations = clip_boxes_to_images(columns[:4], cls, image, rows, image_sizes, image_names, files)
@@ -93,9 +101,11 @@ def select_split(files: list[str], tree: FileTree, split: str) -> tuple[list[str
         return files, []
 
     roots = tuple(directory[: -len(_IMAGE_SETS)] for directory in directories)
-    selected, missing = {file for file in files if split == "train" and not file.startswith(roots)}, []
+    selected = {file for file in files if split == "train" and not file.startswith(roots)}
+    missing = []
     for directory in split_directories:
-        root, image_set = directory[: -len(_IMAGE_SETS)], f"{directory}{split}.txt"
+        root = directory[: -len(_IMAGE_SETS)]
+        image_set = f"{directory}{split}.txt"
         stems = {file[len(root) : -4].replace(os.sep, "/"): file for file in files if file.startswith(root)}
         # An entry is a base name, or a path relative to Annotations/.
         file_by_entry = {stem.rpartition("/")[2]: file for stem, file in stems.items()}
@@ -104,8 +114,9 @@ def select_split(files: list[str], tree: FileTree, split: str) -> tuple[list[str
         )
         for row, line in enumerate(read_lines(image_set, MAX_LIST_BYTES), 1):
             entry = line.strip().replace("\\", "/")
-            stem = os.path.splitext(entry.rpartition("/")[2])[0] if is_image(entry) or entry[-4:] == ".xml" else entry
-            file = file_by_entry.get(entry) or file_by_entry.get(stem)
+            file = file_by_entry.get(entry)
+            if not file and (is_image(entry) or entry.endswith(".xml")):
+                file = file_by_entry.get(os.path.splitext(entry.rpartition("/")[2])[0])
             if file:
                 selected.add(file)
             elif entry:
@@ -118,7 +129,8 @@ def select_split(files: list[str], tree: FileTree, split: str) -> tuple[list[str
 
 def _parse_xml(path: str) -> ElementTree.Element:
     content = read_bytes(path, MAX_XML_BYTES)
-    declaration, text = _DECLARED_ENCODING.match(content), as_text(content, path)
+    text = as_text(content, path)
+    declaration = _DECLARED_ENCODING.match(content)
     if declaration:  # ElementTree rejects multi-byte encodings such as GBK
         with suppress(LookupError):
             text = content.decode(declaration[1].decode(), "surrogateescape")

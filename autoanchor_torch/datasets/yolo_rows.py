@@ -16,30 +16,36 @@ import numpy as np
 
 from .._logging import logger
 from .annotations import Problem, check_majority_valid, format_choice_hint
+from .yolo_keypoints import detect_keypoints
 
-_LINE_MASK = 0xFFFFFFFF
-_FACE_COLUMN_COUNT = 15
-_MAX_SAMPLED_ROWS, _MAX_SAMPLED_VERTICES = 1000, 32
+LINE_MASK = 0xFFFFFFFF
+_MISREAD_REASON = "the row is a box in a file with polygons, so yolov5 parses it as a polygon and trains on a wrong box"
 
 
 class ParsedRows(NamedTuple):
     tables: dict[int, tuple[np.ndarray, np.ndarray]]  # by column count: values (N, columns) and keys (N,)
     non_numeric: list[tuple[int, str]]  # key and reason
 
+    def count_rows(self) -> int:
+        return len(self.non_numeric) + sum(len(keys) for _, keys in self.tables.values())
+
 
 def parse_rows(contents: list[list[str]], first_image: int) -> ParsedRows:
     """Parse `contents`, the lines of the label files of consecutive images from the index `first_image`."""
-    lines, counts = list(chain.from_iterable(contents)), np.fromiter(map(len, contents), np.int64)
+    lines = list(chain.from_iterable(contents))
+    counts = np.fromiter(map(len, contents), np.int64)
     starts = (np.arange(first_image, first_image + len(counts), dtype=np.int64) << 32) - (counts.cumsum() - counts)
     keys = starts.repeat(counts) + np.arange(1, len(lines) + 1)
     if any(map(str.strip, lines)):
         with suppress(ValueError):  # the rows differ in length, or one is not numeric
             table = np.loadtxt(lines, np.float32, comments=None, ndmin=2)
-            row_keys = keys if len(table) == len(lines) else keys[[bool(line.strip()) for line in lines]]
-            return ParsedRows({table.shape[1]: (table, row_keys)}, [])
+            if len(table) < len(lines):
+                keys = keys[[bool(line.strip()) for line in lines]]
+            return ParsedRows({table.shape[1]: (table, keys)}, [])
 
     values: dict[int, array] = defaultdict(lambda: array("f"))
-    keys_by_length, non_numeric = defaultdict(list), []
+    keys_by_length = defaultdict(list)
+    non_numeric = []
     for key, line in zip(keys.tolist(), lines):
         try:
             numbers = list(map(float, line.split()))
@@ -54,6 +60,15 @@ def parse_rows(contents: list[list[str]], first_image: int) -> ParsedRows:
     return ParsedRows(tables, non_numeric)
 
 
+def merge_rows(batches: Sequence[ParsedRows]) -> ParsedRows:
+    """Concatenate `batches`, whose tables are removed to limit the peak memory."""
+    tables = {}
+    for column_count in dict.fromkeys(chain.from_iterable(batch.tables for batch in batches)):
+        values, keys = zip(*(batch.tables.pop(column_count) for batch in batches if column_count in batch.tables))
+        tables[column_count] = np.concatenate(values), np.concatenate(keys)
+    return ParsedRows(tables, [row for batch in batches for row in batch.non_numeric])
+
+
 class RowConverter:
     """Converts parsed rows to boxes, and collects the problems in `skipped` and `misread`.
 
@@ -61,61 +76,64 @@ class RowConverter:
     """
 
     def __init__(self, files: list[str], data_format: str | None, pose_column_count: int | None) -> None:
-        self._files, self._data_format, self._pose_column_count = files, data_format, pose_column_count
+        self._files = files
+        self._data_format = data_format
+        self._pose_column_count = pose_column_count
         self.skipped: list[Problem] = []
         self.misread: list[Problem] = []
-        self.has_polygons = False
+        self.has_polygons = False  # most valid rows are in files with polygons
+        self.has_extra_columns = False  # most rows are a box followed by keypoints, an angle or a track id
 
-    def convert_rows(self, batches: Sequence[ParsedRows]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def convert_rows(self, rows: ParsedRows) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Return the valid rows in order: class, x, y, width and height (N, 5), image index (N,) and line (N,)."""
-        groups = defaultdict(list)
-        for batch in batches:
-            self.skipped += [self._create_problem(key, reason) for key, reason in batch.non_numeric]
-            for column_count, rows in batch.tables.items():
-                groups[column_count].append(rows)
-        counts = {column_count: sum(len(keys) for _, keys in group) for column_count, group in groups.items()}
-        total_count = len(self.skipped) + sum(counts.values())
-        long_count = sum(count for column_count, count in counts.items() if column_count > 6)
+        self.skipped += [self._create_problem(key, reason) for key, reason in rows.non_numeric]
+        table, keys, has_polygon = self._convert_tables(rows)
+        valid = self._validate_rows(table, keys)
+        check_majority_valid(self.skipped, rows.count_rows(), "rows")
+        duplicates = _find_duplicates(table, keys >> 32)
+        self._skip_rows(keys[duplicates[valid[duplicates]]], "the row is a duplicate of an earlier one")
+        valid[duplicates] = False
+        table, keys = table.compress(valid, 0), keys[valid]
 
+        polygon_keys = keys[has_polygon[keys >> 32]]
+        self.has_polygons = 2 * len(polygon_keys) > len(keys)
+        if 5 in rows.tables:
+            _, box_keys = rows.tables[5]
+            misread_keys = np.intersect1d(box_keys[has_polygon[box_keys >> 32]], polygon_keys)
+            self.misread = [self._create_problem(key, _MISREAD_REASON) for key in misread_keys.tolist()]
+        return table, (keys >> 32).astype(np.int32), (keys & LINE_MASK).astype(np.int32)
+
+    def _convert_tables(self, rows: ParsedRows) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Return the boxes (N, 5) and keys (N,) in order, and whether each image's file has a polygon (M,)."""
+        total_count = rows.count_rows()
+        long_count = sum(len(keys) for column_count, (_, keys) in rows.tables.items() if column_count > 6)
+        may_be_polygon = self._data_format == "yolo-polygons" or not self._pose_column_count
+        has_polygon = np.zeros(len(self._files), bool)
+        extra_column_row_count = 0
         parts = [(np.empty((0, 5), np.float32), np.empty(0, np.int64))]
-        box_keys, has_polygon = np.empty(0, np.int64), np.zeros(len(self._files), bool)
-        for column_count, group in groups.items():
-            table, keys = map(np.concatenate, zip(*group))
-            may_be_polygon = self._data_format == "yolo-polygons" or not self._pose_column_count
-            if column_count == 5:
-                box_keys = keys
-            elif column_count == 6 and self._data_format != "yolo-boxes":
+        for column_count, (table, keys) in rows.tables.items():
+            if column_count == 6 and self._data_format != "yolo-boxes":
                 table, keys = self._filter_confidences(table, keys, total_count)
             elif column_count > 5 and self._starts_with_box(table, keys, long_count, total_count):
-                pass
+                extra_column_row_count += len(table)
             elif column_count >= 7 and column_count % 2 and may_be_polygon:
-                table, has_polygon[keys >> 32] = _enclose_polygons(table), True
-            else:
+                table = enclose_polygons(table)
+                has_polygon[keys >> 32] = True
+            elif column_count != 5:
                 pose_count = self._pose_column_count
                 expected = f"{pose_count} for its kpt_shape" if pose_count else "5 for a box, or a class and x y pairs"
                 self._skip_rows(keys, f"the row has {column_count} columns, expected {expected}")
                 continue
             parts.append((table[:, :5], keys))
+        self.has_extra_columns = 2 * extra_column_row_count > total_count
         table, keys = map(np.concatenate, zip(*parts))
-        if len(groups) > 1:
+        if len(rows.tables) > 1:
             order = keys.argsort(kind="stable")
             table, keys = table.take(order, 0), keys[order]
-
-        valid = self._validate_rows(table, keys)
-        check_majority_valid(self.skipped, total_count, "rows")
-        duplicates = _find_duplicates(table, keys >> 32)
-        self._skip_rows(keys[duplicates[valid[duplicates]]], "the row is a duplicate of an earlier one")
-        valid[duplicates] = False
-        table, keys = table.compress(valid, 0), keys[valid]
-        polygon_keys = keys[has_polygon[keys >> 32]]
-        self.has_polygons = 2 * len(polygon_keys) > len(keys)
-        misread_keys = np.intersect1d(box_keys[has_polygon[box_keys >> 32]], polygon_keys)
-        reason = "the row is a box in a file with polygons, so yolov5 parses it as a polygon and trains on a wrong box"
-        self.misread = [self._create_problem(key, reason) for key in misread_keys.tolist()]
-        return table, (keys >> 32).astype(np.int32), (keys & _LINE_MASK).astype(np.int32)
+        return table, keys, has_polygon
 
     def _create_problem(self, key: int, reason: str) -> Problem:
-        return Problem(self._files[key >> 32], int(key & _LINE_MASK), reason)
+        return Problem(self._files[key >> 32], int(key & LINE_MASK), reason)
 
     def _skip_rows(self, keys: np.ndarray, reason: str) -> None:
         self.skipped += [self._create_problem(key, reason) for key in keys.tolist()]
@@ -144,7 +162,7 @@ class RowConverter:
             return self._data_format == "yolo-boxes"
         if self._pose_column_count:
             return column_count == self._pose_column_count
-        has_keypoints = _detect_keypoints(table, is_majority_length=2 * len(table) > long_count)
+        has_keypoints = detect_keypoints(table, is_majority_length=2 * len(table) > long_count)
         if has_keypoints is None and column_count % 2:
             reason = f"rows of {column_count} columns may be a box and keypoints, or a polygon"
             message = f"{self._create_problem(keys[0], reason)}. {format_choice_hint('yolo-boxes', 'yolo-polygons')}"
@@ -182,7 +200,8 @@ class RowConverter:
 
 
 @np.errstate(invalid="ignore", over="ignore")
-def _enclose_polygons(table: np.ndarray) -> np.ndarray:
+def enclose_polygons(table: np.ndarray) -> np.ndarray:
+    """Convert rows of a class and x y pairs to the (N, 5) class, x, y, width and height of their enclosing boxes."""
     points = np.ascontiguousarray(table[:, 1:].T).reshape(-1, 2, len(table))
     low, high = points.min(0), points.max(0)
     return np.vstack([table[:, 0], (low + high) / 2, high - low]).T
@@ -203,54 +222,3 @@ def _find_duplicates(table: np.ndarray, image: np.ndarray) -> np.ndarray:
     candidates = np.flatnonzero(collisions.take(collisions.searchsorted(hashes), mode="clip") == hashes)
     records = np.column_stack([image[candidates].astype(np.uint32), bits[candidates]])
     return np.delete(candidates, np.unique(np.ascontiguousarray(records).view("V24"), return_index=True)[1])
-
-
-@np.errstate(invalid="ignore", over="ignore")
-def _detect_keypoints(table: np.ndarray, is_majority_length: bool) -> bool | None:
-    """Return True if rows of one length are a box and keypoints, False if they are not, and None if it is ambiguous.
-
-    `is_majority_length` is True if most rows of over 6 columns have this length, as poses do and polygons rarely do.
-    """
-    column_count = table.shape[1]
-    if column_count >= 8 and column_count % 3 == 2:
-        visibility = table[:, 7::3]  # a polygon has no value of 2, and always an odd column count
-        if np.isin(visibility, (0, 1, 2)).all() and (column_count % 2 == 0 or (visibility == 2).any()):
-            return True
-    if not is_majority_length or column_count < 11:
-        return False
-    table = table[:: 1 + len(table) // _MAX_SAMPLED_ROWS]
-    centre, size = table[:, None, 1:3], table[:, None, 3:5]
-    result: bool | None = False
-    for dimension_count in (count for count in (2, 3) if (column_count - 5) % count == 0):
-        points = table[:, 5:].reshape(len(table), -1, dimension_count)[..., :2]
-        in_box = ((abs(points - centre) <= 0.6 * size) | (points <= 0)).all((1, 2))
-        # Many polygons satisfy `in_box` too, but then their second vertex, read here as `size`, is also in the box.
-        not_polygon = (abs(size - centre) > size / 2).any((1, 2)) | (points == -1).any((1, 2))
-        if column_count == _FACE_COLUMN_COUNT:
-            not_polygon |= _is_in_face_order(points)
-        if np.mean(in_box & not_polygon) > 0.5:
-            return True
-        # A polygon rarely intersects itself, or has its first vertex, read here as `centre`, near its middle.
-        low, high = points.min(1), points.max(1)
-        is_central = (abs(centre[:, 0] - (low + high) / 2) < (high - low) / 3).all(1)
-        if np.mean(in_box & (not_polygon | is_central | _is_self_intersecting(table))) > 0.5:
-            result = None
-    return result
-
-
-def _is_self_intersecting(table: np.ndarray) -> np.ndarray:
-    """Return, for each row read as a polygon, whether two of its first edges intersect."""
-    vertex_count = min(table.shape[1] // 2, _MAX_SAMPLED_VERTICES)
-    x, y = table[:, 1 : 1 + 2 * vertex_count : 2], table[:, 2 : 1 + 2 * vertex_count : 2]
-    if vertex_count < _MAX_SAMPLED_VERTICES:
-        x, y = np.column_stack([x, x[:, 0]]), np.column_stack([y, y[:, 0]])
-    dx, dy = x[:, None] - x[:, :-1, None], y[:, None] - y[:, :-1, None]  # (rows, edges, vertices)
-    cross_product = np.diff(x)[..., None] * dy - np.diff(y)[..., None] * dx
-    straddles = cross_product[..., :-1] * cross_product[..., 1:] < 0
-    return (straddles & straddles.transpose(0, 2, 1)).any((1, 2))
-
-
-def _is_in_face_order(points: np.ndarray) -> np.ndarray:
-    """Return whether `points` (N, 5, 2) are in yolov5-face's order: eyes, nose and mouth corners, left to right."""
-    (left_eye, right_eye, _, left_lip, right_lip), y = points.T
-    return (left_eye < right_eye) & (left_lip < right_lip) & (y[:2].max(0) < y[3:].min(0))
