@@ -17,8 +17,17 @@ from autoanchor_torch.datasets.boxes import as_boxes
 from autoanchor_torch.diagnostics import background_plot
 from autoanchor_torch.diagnostics.background_plot import save_plot_in_background, wait_for_plot
 from autoanchor_torch.diagnostics.contact_sheet import save_crops
+from autoanchor_torch.diagnostics.label_selection import select_flagged_labels
 from autoanchor_torch.ops.layers import COCO_ANCHORS, make_placeholders
-from tests.helpers import ROOT, generate_matched_sizes, generate_sizes, run_python, score_with_oracle, write_file
+from tests.helpers import (
+    ROOT,
+    generate_matched_sizes,
+    generate_sizes,
+    make_dataset,
+    run_python,
+    score_with_oracle,
+    write_file,
+)
 from tests.report_fixtures import write_dataset
 
 COCO = at.ModelAnchors(torch.tensor(COCO_ANCHORS).float(), torch.tensor([8.0, 16.0, 32.0]))
@@ -293,3 +302,26 @@ def test_save_crops_decodes_an_image_once(tmp_path):
     with mock.patch.object(Image, "open", wraps=Image.open) as open_image:
         save_crops(boxes, {index: ["reason"] for index in range(9)}, tmp_path / "crops.png")
     assert open_image.call_count == 1
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_select_flagged_labels_covers_the_reasons_and_the_images(seed):
+    rng = np.random.default_rng(seed)
+    boxes = as_boxes(make_dataset(generate_sizes(200), per_image=20))
+    # One reason occurs only in the first image, where most labels of the others are too.
+    probabilities = np.where(np.arange(200) < 20, 0.9, 0.03)
+    flagged = {reason: torch.from_numpy(np.flatnonzero(rng.random(200) < probabilities)) for reason in "ab"}
+    flagged |= {"c": torch.tensor([7]), "d": torch.zeros(0, dtype=torch.int64)}
+    expected = {
+        index: [reason for reason, part in flagged.items() if index in part]
+        for index in torch.cat(list(flagged.values())).tolist()
+    }
+    assert select_flagged_labels(boxes, flagged, 0) == select_flagged_labels(boxes, flagged, 999) == expected
+
+    limit = int(rng.integers(3, 15))
+    selected = select_flagged_labels(boxes, flagged, limit)
+    assert len(selected) == limit
+    assert all(reasons == expected[index] for index, reasons in selected.items())
+    assert {reason for reasons in selected.values() for reason in reasons} == set("abc")
+    image_count = len({index // 20 for index in expected})
+    assert len({index // 20 for index in selected}) >= min(image_count, limit - 2)

@@ -20,10 +20,11 @@ from .._logging import logger
 from ..datasets.annotations import Annotations
 from ..datasets.boxes import load_boxes
 from ..diagnostics.advice import list_findings, warn_of_few_sizes, warn_of_small_labels
+from ..diagnostics.anchor_figure import create_figure
 from ..diagnostics.darknet import DarknetReport, build_darknet_report
 from ..diagnostics.input_size import recommend_input
-from ..diagnostics.plot import create_figure, plot_anchors, plot_sweep, save_crops
-from ..diagnostics.rendering import merge_reasons
+from ..diagnostics.label_selection import select_flagged_labels
+from ..diagnostics.plot import plot_anchors, plot_sweep
 from ..diagnostics.report import FitReport
 from ..diagnostics.sweep import sweep_problem
 from ..fitting.darknet import refit_darknet
@@ -102,8 +103,10 @@ def run_check(args: Namespace, read_labels: LabelReader) -> int:
     if args.plot:
         plot_anchors(boxes, model.as_built(), thr=problem.rule.thr, path=args.plot)
     if args.crops:
+        from ..diagnostics.contact_sheet import save_crops  # importing Pillow would slow down every command
+
         count = _DEFAULT_CROPS if args.limit is None else min(args.limit or _MAX_CROPS, _MAX_CROPS)
-        save_crops(boxes, merge_reasons(report.get_flagged_labels(), count), args.crops)
+        save_crops(boxes, select_flagged_labels(boxes, report.get_flagged_labels(), count), args.crops)
     return 0 if report.good else NEEDS_REFIT
 
 
@@ -180,7 +183,7 @@ def run_demo(args: Namespace) -> int:
     result = fit_model(boxes)
     print(f"Fitted 9 anchors to {len(boxes):,} generated boxes in {time.perf_counter() - start:.2f} s\n{result}")
     if args.plot:
-        plot_anchors(boxes, result.anchors, result.old_anchors, path=args.plot)
+        plot_anchors(boxes, ModelAnchors(result.anchors, result.strides), result.old_anchors, path=args.plot)
     return 0
 
 

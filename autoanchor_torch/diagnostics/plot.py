@@ -18,8 +18,6 @@ from ..models.io import Model, as_model
 from ..ops.metrics import MIN_SIDE
 from ..ops.validation import Sizes, check_above
 from .anchor_figure import AnchorPlot, Layers, draw_anchor_plot
-from .anchor_figure import create_figure as create_figure
-from .contact_sheet import save_crops as save_crops
 from .sweep_figure import draw_sweep
 
 if TYPE_CHECKING:

@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
-from itertools import zip_longest
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,6 +13,7 @@ from .._formatting import as_numbers, format_pairs, format_percent, format_table
 from .._logging import escape_control_characters
 from ..datasets.boxes import Boxes
 from ..models.formats import anchors_to_dict
+from .label_selection import select_flagged_labels
 from .metrics import FitMetrics, scores_to_dict
 
 _MAX_ADVICE_LINES = 7  # with the verdict; the text for one class and up to 7 layers then has at most 25 lines
@@ -82,20 +81,6 @@ def labels_to_dicts(boxes: Boxes, indices: Tensor) -> list[dict[str, Any]]:
     ]
 
 
-def merge_reasons(flagged: Mapping[str, Tensor], limit: int) -> dict[int, list[str]]:
-    """Return all reasons of each of `limit` labels, or of every label for 0. Selection is round-robin by reason."""
-    count = limit or sum(map(len, flagged.values()))
-    # Evenly spaced labels come from different images, where the first ones would not.
-    parts = [part[:: max(1, len(part) // max(1, count))][:count].tolist() for part in flagged.values()]
-    selected = list(dict.fromkeys(index for group in zip_longest(*parts) for index in group if index is not None))
-    del selected[count:]
-    reasons: dict[int, list[str]] = {index: [] for index in sorted(selected)}
-    for reason, part in flagged.items():
-        for index in part.numpy()[np.isin(part.numpy(), selected)].tolist():
-            reasons[index].append(reason)
-    return reasons
-
-
 def format_flagged_labels(boxes: Boxes, flagged: Mapping[str, Tensor], limit: int | None) -> str:
     """Return the counts of `flagged` labels and of invalid rows and, unless `limit` is None, that many of each."""
     count = int(torch.cat(list(flagged.values())).bincount().count_nonzero())
@@ -105,7 +90,7 @@ def format_flagged_labels(boxes: Boxes, flagged: Mapping[str, Tensor], limit: in
     titles += [f"Invalid rows and files: {len(problems):,}"] if problems else []
     if limit is None or not titles:
         return f"{'. '.join(titles)}\nTo list them, pass --limit N (0 for all)." if titles else ""
-    reasons = merge_reasons(flagged, limit)
+    reasons = select_flagged_labels(boxes, flagged, limit)
     rows = [
         (label["file"], label["row"], "class {}, {:.4g} x {:.4g} px: ".format(label["class"], *label["wh"]) + text)
         for label, text in zip(
