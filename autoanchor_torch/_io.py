@@ -1,4 +1,4 @@
-"""Size-limited reading of text, YAML and darknet files, which runs none of their content, and writing them back."""
+"""Size-limited reading of text and YAML files, which runs none of their content, and writing them back."""
 
 from __future__ import annotations
 
@@ -8,7 +8,9 @@ import os
 import re
 import stat
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, NamedTuple, Union
+from typing import TYPE_CHECKING, Any, Union
+
+from ._darknet_syntax import parse_sections as parse_sections
 
 if TYPE_CHECKING:
     import yaml
@@ -88,20 +90,24 @@ def read_lines(path: FilePath, limit: int) -> list[str]:
     return read_text(path, limit).replace("\ufeff", "").splitlines()
 
 
-def replace_text(path: FilePath, text: str) -> None:
-    """Write `text` from `read_text` back to `path`, keeping its links, mode and owner. Atomic where that allows."""
-    path, content = os.path.realpath(path), text.encode("utf-8", "surrogateescape")
-    status = os.stat(path)
-    if not os.access(path, os.W_OK):
+def write_text(path: FilePath, text: str) -> None:
+    """Write `text` from `read_text`. An existing file keeps its links, mode and owner. Atomic where that allows."""
+    path = os.path.realpath(path)
+    content = text.encode("utf-8", "surrogateescape")
+    if not os.path.isdir(os.path.dirname(path)):
+        raise FileNotFoundError(f"{path} is in a directory that does not exist")
+    status = os.stat(path) if os.path.exists(path) else None
+    if status and not stat.S_ISREG(status.st_mode):
+        raise ValueError(f"{path} is not a regular file")
+    if status and not os.access(path, os.W_OK):
         raise PermissionError(f"{path} is read-only")
     # Not tempfile: on Windows, its directories have an owner-only ACL, which a file keeps when it is moved out.
     temporary_path = os.path.join(os.path.dirname(path), f".autoanchor-{os.urandom(8).hex()}")
     try:
-        if status.st_nlink == 1:
+        if status is None or status.st_nlink == 1:
             _write_bytes(temporary_path, content, "xb")
-            if hasattr(os, "chown"):
-                os.chown(temporary_path, status.st_uid, status.st_gid)
-            os.chmod(temporary_path, stat.S_IMODE(status.st_mode))
+            if status:
+                _copy_permissions(status, temporary_path)
             os.replace(temporary_path, path)
             return
     except OSError as error:
@@ -110,7 +116,13 @@ def replace_text(path: FilePath, text: str) -> None:
     finally:
         with suppress(OSError):
             os.remove(temporary_path)
-    _write_bytes(path, content, "r+b")
+    _write_bytes(path, content, "r+b" if status else "xb")
+
+
+def _copy_permissions(status: os.stat_result, path: str) -> None:
+    if hasattr(os, "chown"):
+        os.chown(path, status.st_uid, status.st_gid)
+    os.chmod(path, stat.S_IMODE(status.st_mode))
 
 
 def _write_bytes(path: str, content: bytes, mode: str) -> None:
@@ -150,28 +162,3 @@ def _count_values(node: yaml.Node, sizes: dict[int, int], depth: int) -> int:
             children = [child for pair in children for child in pair]
         sizes[id(node)] = 1 + sum(_count_values(child, sizes, depth + 1) for child in children)
     return sizes[id(node)]
-
-
-class Option(NamedTuple):
-    text: str  # everything after the "=", including whitespace and any comment
-    start: int  # the index of `text` in the file's text
-    line: int
-
-
-class Section(NamedTuple):
-    name: str
-    line: int
-    options: dict[str, Option]
-
-
-def parse_sections(text: str) -> list[Section]:
-    """Parse darknet's syntax, in which a key's first value is used. The first section is unnamed: it has no heading."""
-    sections = [Section("", 0, {})]
-    for number, match in enumerate(re.finditer(r"([^\r\n]*)(?:\r*\n|\r+|\Z)", text), 1):
-        before, equals, value = match[1].partition("=")
-        key = before.replace("\ufeff", "").strip()
-        if key.startswith("["):
-            sections.append(Section(key[1:].partition("]")[0].strip(), number, {}))
-        elif equals and value.strip() and not key.startswith(("#", ";")):
-            sections[-1].options.setdefault(key, Option(value, match.end(1) - len(value), number))
-    return sections

@@ -27,7 +27,7 @@ REGION = DarknetHeads(TABLE[3:5], ((0, 1),), (32.0,), (416, 416), region=True).a
 @pytest.mark.parametrize("format", ANCHOR_FORMATS)
 def test_format_anchors_accepts_a_model_or_arrays_and_rounds_on_request(format):
     assert format_anchors(DESCENDING, format) == format_anchors(LAYERS[::-1], format, STRIDES[::-1], img_size=640)
-    assert "70.25" in format_anchors(DESCENDING, format)
+    assert ("70.25" in format_anchors(DESCENDING, format)) == (format != "hailo")
     assert "." not in format_anchors(DESCENDING, format, integers=True)
 
 
@@ -83,7 +83,20 @@ def test_format_anchors_writes_integer_arrays_that_compile(tmp_path, format, nam
 def test_format_anchors_sorts_hailo_decoders_by_stride():
     decoders = json.loads(format_anchors(DESCENDING, "hailo"))["bbox_decoders"]
     assert [decoder["stride"] for decoder in decoders] == STRIDES
-    assert decoders[0] == {"name": "bbox_decoder8", "w": [2.5, 4, 6], "h": [3, 5, 7], "stride": 8, "encoded_layer": ""}
+    assert decoders[0] == {"name": "bbox_decoder8", "w": [2, 4, 6], "h": [3, 5, 7], "stride": 8, "encoded_layer": ""}
+
+
+@pytest.mark.parametrize("side, expected, is_logged", [(2.9, 3, False), (2.8, 3, True), (0.3, 1, True), (9, 9, False)])
+def test_format_anchors_rounds_for_hailo_and_warns_above_five_percent(log, side, expected, is_logged):
+    (decoder,) = json.loads(format_anchors([[side, 100.4]], "hailo", [8]))["bbox_decoders"]
+    assert repr((decoder["w"], decoder["h"])) == repr(([expected], [100]))
+    assert ("Hailo stores anchors as integers" in log.text) == is_logged
+
+
+def test_format_anchors_gives_mmyolos_head_module_the_shape_of_the_anchors():
+    config = {}
+    exec(format_anchors(NEW, "mmyolo", [4, 8]), config)
+    assert config["model"]["bbox_head"]["head_module"] == {"num_base_priors": 2, "featmap_strides": [4, 8]}
 
 
 def test_format_anchors_names_depthai_masks_by_grid_width():

@@ -1,6 +1,7 @@
 """Reading and writing the anchors of a built model."""
 
 import copy
+import sys
 from types import SimpleNamespace
 
 import pytest
@@ -9,12 +10,14 @@ from torch import nn
 
 from autoanchor_torch.models.head import Head
 from autoanchor_torch.models.io import as_model
-from autoanchor_torch.ops.layers import COCO_ANCHORS
+from autoanchor_torch.ops.layers import COCO_ANCHORS, make_placeholders
 from benchmarks.common import make_detector
+from tests.helpers import ROOT, run_python
 
 COCO = torch.tensor(COCO_ANCHORS, dtype=torch.float32)
 NEW = COCO * 1.5 + 0.25
 STRIDES = [8, 16, 32]
+SCALE = torch.tensor(STRIDES).view(3, 1, 1)
 SHAPES = [(9, 2), (3, 3, 2), (3, 1, 3, 1, 1, 2)]
 
 
@@ -71,6 +74,105 @@ def test_head_keeps_grid_units_of_a_yolov5_head(buffer):
     assert model.yaml["anchors"] == NEW.flatten(1).tolist()
 
 
+@pytest.mark.parametrize(
+    "attributes, scale",
+    [
+        ({"anchors": COCO}, 1),
+        ({"anchors": COCO, "stride": None}, 1),
+        ({"anchors": COCO, "anchor_grid": COCO * 2}, 1),
+        ({"anchors": make_placeholders(3, 3)}, 1),
+        ({"anchors": COCO / 20, "yaml": {"anchors": (COCO / 20).flatten(1).tolist()}}, 1),
+        ({"anchors": COCO / 20, "anchor_unit": "pixels"}, 1),
+        ({"anchors": COCO / SCALE}, SCALE),
+        ({"anchors": COCO * 3 / SCALE}, SCALE),
+        ({"anchors": make_placeholders(3, 3) / SCALE}, SCALE),
+        ({"anchors": COCO, "anchor_grid": []}, SCALE),
+        ({"anchors": COCO, "anchor_grid": COCO * SCALE}, SCALE),
+        ({"anchors": COCO / 5, "anchor_unit": "grid"}, SCALE),
+    ],
+)
+@pytest.mark.parametrize("factor", [1 / 16, 1, 16])
+def test_head_finds_the_unit_of_anchors_before_and_after_a_write(tmp_path, attributes, scale, factor):
+    module = make_module(**{"stride": STRIDES, **attributes})
+    assert torch.equal(Head(module).get_anchors(), attributes["anchors"] * scale)
+    Head(module).set_anchors(NEW * factor)
+    assert torch.equal(module.anchors, NEW * factor / scale)
+    torch.save({"model": module}, tmp_path / "model.pt")
+    for model in module, tmp_path / "model.pt":
+        assert torch.equal(as_model(model).anchors, NEW * factor)
+
+
+@pytest.mark.parametrize(
+    "get_attributes",
+    [
+        lambda pixels: {"anchors": pixels / SCALE, "stride": STRIDES},
+        lambda pixels: {"anchors": pixels / SCALE},
+        lambda pixels: {"anchors": pixels},
+        lambda pixels: {"anchors": pixels.view(9, 2)},
+        lambda pixels: {"anchors": pixels / SCALE, "anchor_grid": pixels.view(SHAPES[2])},
+        lambda pixels: {"anchors": (pixels / SCALE).flip(0), "stride": STRIDES[::-1]},
+        lambda pixels: {"anchors": pixels / SCALE * 2, "stride": [4, 8, 16]},
+        lambda pixels: {"anchor_grid": pixels.half()},
+    ],
+)
+def test_set_anchors_writes_each_module_with_equal_anchors_and_no_other(get_attributes):
+    def make_model(pixels):
+        return make_module(
+            teacher=make_module(**get_attributes(COCO * 2)),
+            auxiliary=make_module(**get_attributes(pixels)),
+            main=make_module(anchors=pixels / SCALE, stride=STRIDES),
+        )
+
+    model = make_model(COCO)
+    assert Head(model).is_consistent()
+    Head(model).set_anchors(NEW)
+    torch.testing.assert_close(dict(model.named_buffers()), dict(make_model(NEW).named_buffers()))
+
+
+@pytest.mark.parametrize("buffer", [False, True])
+def test_set_anchors_writes_copies_of_the_same_shape_whatever_their_values(buffer):
+    model = make_detector(buffer=buffer)
+    assert Head(model, copies=[copy.deepcopy(model).half()]).is_consistent()
+    ema = make_detector(COCO * 2, buffer=buffer)
+    other = make_detector(COCO[:2], STRIDES[:2])
+    head = Head(model, copies=[ema, other, nn.Identity()])
+    assert not head.is_consistent()
+    head.set_anchors(NEW)
+    assert head.is_consistent()
+    torch.testing.assert_close(ema.state_dict(), make_detector(NEW, buffer=buffer).state_dict())
+    assert ema.yaml["anchors"] == NEW.flatten(1).tolist()
+    assert torch.equal(Head(other).get_anchors(), COCO[:2])
+
+
+def test_set_anchors_restores_the_model_if_a_copy_cannot_be_written():
+    class ComputedHead(nn.Module):
+        anchor_grid = property(lambda self: COCO.clone())
+
+    model = make_detector()
+    with pytest.raises(ValueError, match="computed on each access"):
+        Head(model, copies=[ComputedHead()]).set_anchors(NEW)
+    torch.testing.assert_close(model.state_dict(), make_detector().state_dict())
+    assert model.yaml == make_detector().yaml
+
+
+def test_set_anchors_keeps_the_descending_order_of_a_list_without_strides():
+    module = make_module(anchor_grid=COCO.flip(0).view(9, 2))
+    stored = Head(module).as_stored(NEW.view(1, 9, 2))
+    Head(module).set_anchors(NEW.view(1, 9, 2))
+    assert module.anchor_grid.tolist() == stored[0].tolist() == NEW.view(9, 2).flip(0).tolist()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it forks, and uses the loopback interface by name")
+def test_set_anchors_on_rank_0_reaches_every_rank_or_raises(tmp_path):
+    run_python("-m", "tests.models_ddp_cases", tmp_path, cwd=ROOT)
+    first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in range(2))
+    written = {"buffer", "buffer, wrapped", "parameter", "attribute, every rank"}
+    assert len(first) == 8
+    for case, (anchors, error) in first.items():
+        assert anchors == second[case][0] == [[3, 4] if case in written else [1, 2]], case
+        assert ("register_buffer" in error) == (case not in written and case != "attribute, unchanged"), case
+
+
 @pytest.mark.parametrize("factor, expected", [(1.009, True), (1.011, False)])
 def test_is_consistent_has_a_tolerance_of_one_percent(factor, expected):
     model = make_detector(buffer=True)
@@ -121,7 +223,9 @@ def test_get_restored_anchors_detects_layers_reversed_in_grid_units():
         ({}, "no anchor head"),
         ({"anchors": COCO.view(9, 2), "stride": STRIDES}, "no anchor head"),
         ({"anchor_grid": COCO.view(1, 9, 1, 1, 2)}, "no anchor head"),
-        ({"anchors": COCO}, "grid units"),
+        ({"anchors": COCO / SCALE}, "not the strides"),
+        ({"anchors": COCO / 5, "stride": STRIDES}, "set `anchor_unit`"),
+        ({"anchors": COCO, "stride": STRIDES, "anchor_unit": "cm"}, "anchor_unit must be"),
         ({"anchors": COCO, "stride": [8, 16]}, "each of its 3 layers"),
         ({"anchors": COCO, "stride": [8, 16, 0]}, "positive stride"),
         ({"anchors": COCO, "stride": STRIDES, "anchor_grid": COCO[:2]}, "12 in anchor_grid"),

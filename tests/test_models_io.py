@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 import torch
 
-from autoanchor_torch import read_anchors, write_anchors
+from autoanchor_torch import fit_anchors, fit_darknet, fit_model, format_anchors, read_anchors, write_anchors
 from autoanchor_torch.models.io import as_model
 from benchmarks.common import make_detector
-from tests.helpers import run_python, write_file
+from tests.helpers import generate_sizes, run_python, write_file
 
 OLD_TEXT, NEW_TEXT = "anchors: [[100, 200], [300, 400]]\n", "anchors: [[1, 2], [3, 4]]\n"
 NEW = [[[1, 2]], [[3, 4]]]
@@ -88,6 +88,91 @@ def test_write_anchors_leaves_a_model_unchanged_if_the_anchors_are_invalid(ancho
     with pytest.raises(ValueError, match="anchors"):
         write_anchors(model, anchors)
     torch.testing.assert_close(model.state_dict(), make_detector().state_dict())
+
+
+def test_read_anchors_reads_a_built_model():
+    model = read_anchors(make_detector(NEW, [8, 16]))
+    assert (model.anchors.tolist(), model.strides.tolist()) == (NEW, [8, 16])
+
+
+def test_read_anchors_reads_the_preferred_file_of_a_run_directory(tmp_path):
+    with pytest.raises(FileNotFoundError, match="directory with none of weights/best"):
+        read_anchors(tmp_path)
+    write_file(tmp_path / "anchors.yaml", NEW_TEXT)
+    assert read_anchors(tmp_path).anchors.tolist() == NEW
+    (tmp_path / "weights").mkdir()
+    for side, name in (20, "last.pt"), (30, "best.pt"):
+        torch.save({"model": make_detector([[[side, side]]], [8])}, tmp_path / "weights" / name)
+        for directory in tmp_path, tmp_path / "weights":
+            assert read_anchors(directory).anchors.tolist() == [[[side, side]]]
+
+
+def test_write_anchors_accepts_the_result_of_every_fit_and_another_model(tmp_path):
+    sizes = generate_sizes(200)
+    model = make_detector(strides=(32, 16, 8))
+    fit = fit_model(sizes)
+    write_anchors(model, fit)
+    assert torch.equal(read_anchors(model).anchors, fit.anchors.flip(0))
+    assert format_anchors(fit) == format_anchors(fit.anchors, strides=[8, 16, 32])
+    fit = fit_anchors(sizes)
+    write_anchors(model, fit)
+    assert torch.equal(read_anchors(model).anchors, fit.anchors.view(3, 3, 2).flip(0))
+    path = write_file(tmp_path / "a.cfg", CFG)
+    fit = fit_darknet(sizes, path)
+    write_anchors(path, fit)
+    model = make_detector([[[1, 1]]], [32])
+    write_anchors(model, path)
+    torch.testing.assert_close(read_anchors(model).anchors, fit.model.anchors)
+
+
+@pytest.mark.parametrize("anchors", [[[1, 2], [3, 4]], [[3, 4], [1, 2]]])
+def test_write_anchors_puts_a_flat_list_with_strides_on_the_sections_of_a_cfg(tmp_path, anchors):
+    section = "[yolo]\nmask={}\nanchors=10,20,30,40\nnum=2\n"
+    text = CFG.partition("[yolo]")[0] + section.format(1) + "[upsample]\n" + section.format(0)
+    path = write_file(tmp_path / "a.cfg", text)
+    write_anchors(path, anchors, strides=[32, 16])
+    assert path.read_text() == text.replace("10,20,30,40", "1,2,3,4")
+
+
+@pytest.mark.parametrize("exists", [False, True])
+@pytest.mark.parametrize(
+    "suffix, content",
+    [(".yaml", b"\xef\xbb\xbf# caf\xe9\r\nanchors:\r\n  - [10,20]  # P5"), (".cfg", CFG.encode() + b"# caf\xe9\r\n")],
+)
+def test_write_anchors_writes_a_copy_and_leaves_the_original(tmp_path, suffix, content, exists):
+    path = write_file(tmp_path / f"a{suffix}", content)
+    path.chmod(0o444)
+    output = tmp_path / f"b{suffix}"
+    if exists:
+        write_file(output, "#" * 1000)
+    write_anchors(path, [[[3, 4.5]]], output=output)
+    assert path.read_bytes() == content
+    assert output.read_bytes() == content.replace(b"10,20", b"3,4.5")
+    assert output.stat().st_mode & 0o200
+    assert len(os.listdir(tmp_path)) == 2
+
+
+@pytest.mark.parametrize(
+    "name, message",
+    [("b.cfg", "end in .yaml"), ("b.pt", "end in .yaml"), ("link.yaml", "same file"), ("c/b.yaml", "does not exist")],
+)
+def test_write_anchors_rejects_an_invalid_output(tmp_path, name, message):
+    path = write_file(tmp_path / "a.yaml", OLD_TEXT)
+    os.link(path, tmp_path / "link.yaml")
+    with pytest.raises((ValueError, FileNotFoundError), match=message):
+        write_anchors(path, NEW, output=tmp_path / name)
+    assert (path.read_text(), len(os.listdir(tmp_path))) == (OLD_TEXT, 2)
+
+
+def test_write_anchors_rejects_an_output_for_a_built_model(tmp_path):
+    with pytest.raises(ValueError, match="output needs the path"):
+        write_anchors(make_detector(NEW, [8, 16]), NEW, output=tmp_path / "a.yaml")
+
+
+def test_round_to_integers_rounds_what_is_written_to_a_cfg(tmp_path):
+    path = write_file(tmp_path / "a.cfg", CFG.replace("10,20", "0.3,19.6"))
+    write_anchors(path, read_anchors(path).round_to_integers())
+    assert path.read_text() == CFG.replace("10,20", "1,20")
 
 
 @pytest.mark.parametrize("make_link", [os.symlink, os.link])

@@ -61,6 +61,11 @@ def read_rows(path):
         ("BottleneckX", [8, 2], None),
         ("GhostBottleneck", [16, 48, 3, 2], None),  # a fork's argument order
         ("Conv", [8, 3, [1, 2]], None),
+        ("Conv", [8, 3, [2, 2]], 2),
+        ("BottleneckX", [8, [2, 2]], None),
+        ("nn.Conv2d", [8, 1], 1),
+        ("nn.Conv2d", [8, 8, 1, 1], 1),
+        ("nn.Conv2d", [8, 8, 2, 2], 2),
         ("Unknown", [8], None),
     ],
 )
@@ -82,6 +87,13 @@ def test_read_anchors_applies_the_stride_factor_of_a_module(tmp_path, module, ar
         ({"stem": [-1, 2, "Unknown", [16]]}, [8, 16, 32]),
         ({"stem": [-1, 2, "Unknown", [16, 2]]}, None),
         ({"stem": [-1, 2, "Conv", [16, 3, 2]]}, None),
+        ({"stem": [-1, 2, "Conv", [16, 3, [2, 2]]]}, None),
+        ({"stem": [-1, 2, "Conv", [16, 3, 3]]}, None),
+        ({"stem": [-1, 2, "Unknown", [16, "(2, 2)"]]}, None),
+        ({"down": [-1, 1, "nn.Conv2d", [16, 16, 4, 2, 1]]}, [8, 16, 32]),  # yolov5's arguments
+        ({"down": [-1, 1, "nn.Conv2d", [16, 4, 2, 1]]}, [8, 16, 32]),  # yolov7's
+        ({"stem": [-1, 1, "nn.Conv2d", [3, 16, 2]]}, [8, 16, 32]),
+        ({"stem": [-1, 1, "nn.ConvTranspose2d", [3, 16, 2, 1]]}, [8, 16, 32]),
         ({"stem": [-1, 1, "RepVGGBlock", [16, 3, 1]]}, [8, 16, 32]),
     ],
 )
@@ -179,6 +191,35 @@ def test_write_anchors_orders_layers_alike_for_a_file_and_a_built_model(tmp_path
     write_anchors(path, anchors, strides=strides)
     write_anchors(model, anchors, strides=strides)
     assert read_rows(path) == as_model(model).anchors.tolist() == make_layers(UNSORTED)
+
+
+@pytest.mark.parametrize("order", [[4, 8, 16, 32], [32, 16, 8, 4], UNSORTED])
+@pytest.mark.parametrize(
+    "listed, strides", [([4, 8, 16, 32], None), ([4, 8, 16, 32], "own"), ("own", "own"), ("own", None)]
+)
+@pytest.mark.parametrize("has_strides", [True, False])
+def test_write_anchors_puts_each_layer_of_a_flat_list_on_its_stride(order, listed, strides, has_strides):
+    def make_anchors(strides):  # not ascending by area within a layer
+        return torch.tensor([[[2.0 * stride, 3 * stride], [stride, 2 * stride]] for stride in strides])
+
+    head = torch.nn.Module()
+    head.anchor_grid = make_anchors(order) + 1
+    head.strides = order if has_strides else None
+    write_anchors(head, make_anchors(order if listed == "own" else listed).view(-1, 2), strides=strides and order)
+    assert torch.equal(head.anchor_grid, make_anchors(order))
+
+
+def test_write_anchors_rejects_a_flat_list_in_an_unknown_order(tmp_path):
+    path = write_model(tmp_path, anchors=[[1, 2], [3, 4], [5, 6]])
+    anchors = torch.tensor(make_layers([32, 16, 8])).view(-1, 2)
+    with pytest.raises(ValueError, match="pass the strides"):
+        write_anchors(path, anchors)
+    write_anchors(path, anchors, strides=[32, 16, 8])
+    assert read_rows(path) == make_layers([8, 16, 32])
+
+
+def test_as_built_assigns_default_strides_by_size_to_unsorted_layers():
+    assert as_model(make_layers(UNSORTED)).as_built().strides.tolist() == [16, 32, 64, 8]
 
 
 def test_write_anchors_rejects_anchors_for_other_strides(tmp_path):

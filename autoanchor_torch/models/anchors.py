@@ -5,17 +5,17 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Protocol, Union
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from .._formatting import as_numbers
 from .._io import FilePath
 from .._logging import logger
-from ..ops.layers import are_placeholders, get_default_strides, is_order_reversed
-from ..ops.validation import ArrayLike, as_layers, as_strides
+from ..ops.layers import are_misplaced, are_placeholders, get_default_strides, is_order_reversed
+from ..ops.validation import ArrayLike, as_anchors, as_layers, as_strides
 
 CHECKPOINT_HINT = "Run `autoanchor show` on the checkpoint that it was exported from, such as best.pt"
 
@@ -53,8 +53,9 @@ class DarknetHeads:
     def as_model(self) -> ModelAnchors:
         """Return one layer per section. A short mask is padded with its last anchor, which changes no best match."""
         max_length = max(map(len, self.masks))
-        indices = torch.tensor([mask + mask[-1:] * (max_length - len(mask)) for mask in self.masks])
-        return ModelAnchors(self.table[indices], torch.tensor(self.strides), img_size=self.img_size, darknet=self)
+        indices = torch.tensor([mask + mask[-1:] * (max_length - len(mask)) for mask in self.masks], device="cpu")
+        strides = torch.tensor(self.strides, dtype=torch.float32, device="cpu")
+        return ModelAnchors(self.table[indices], strides, img_size=self.img_size, darknet=self)
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,6 +88,13 @@ class ModelAnchors:
         """Whether the anchors were never fitted, as with `anchors: 3`."""
         return are_placeholders(self.anchors)
 
+    def round_to_integers(self) -> ModelAnchors:
+        """Return a copy with integer pixels of at least 1. Placeholders stay placeholders."""
+        if self.placeholders:
+            return self
+        darknet = self.darknet and replace(self.darknet, table=round_sides(self.darknet.table))
+        return replace(self, anchors=round_sides(self.anchors), darknet=darknet)
+
     def apply_strides(self, strides: ArrayLike | None) -> ModelAnchors:
         """Return a copy with `strides` (layers,), or `self` if that is None.
 
@@ -96,11 +104,10 @@ class ModelAnchors:
         if strides is None:
             return self
         strides = as_strides(strides)
-        if len(strides) != len(self.anchors):
-            raise ValueError(f"strides has {len(strides)} numbers, but the model has {len(self.anchors)} layers")
+        _check_stride_count(strides, self.anchors)
         if self.strides is None:
             return replace(self, strides=strides)
-        if not _is_permutation(self.strides, strides):
+        if not is_permutation(self.strides, strides):
             logger.warning(f"--strides overrides the strides of the model, {as_numbers(self.strides)}")
             return replace(self, strides=strides)
         if self.darknet or self.strides.tolist() == strides.tolist():
@@ -112,7 +119,7 @@ class ModelAnchors:
 
         Args:
             strides: (layers,) pixels. Defaults to the model's. Anchors without a `head:` default to 8, 16, 32 and so
-                on, assigned from the first or the last layer, whichever has the smaller anchors.
+                on, assigned to the layers in the order of their anchors' sizes.
 
         Returns:
             A copy whose layers are in the order of its `strides`.
@@ -137,12 +144,70 @@ class ModelAnchors:
                 "`model.stride`, and `autoanchor show` prints those of a checkpoint"
             )
         strides = get_default_strides(len(self.anchors))
-        return strides.flip(0) if is_order_reversed(self.anchors, strides) else strides
+        if is_order_reversed(self.anchors, strides):
+            strides = strides.flip(0)
+        if are_misplaced(self.anchors, strides):  # such as a head that adds P2 last
+            return get_default_strides(len(self.anchors))[_rank_values(self.anchors.prod(2).mean(1))]
+        return strides
 
     def _reorder_layers(self, strides: Tensor) -> Tensor:
         """Return the built layers, ordered so that their strides rank as `strides` do."""
-        layers = self.as_built().anchors[self._get_strides().argsort(stable=True)]
-        return layers[strides.argsort(stable=True).argsort()]
+        return self.as_built().anchors[get_layer_order(self._get_strides(), strides)]
+
+
+class LayerFit(Protocol):
+    """An `AnchorFit`."""
+
+    @property
+    def anchors(self) -> Tensor: ...
+
+    @property
+    def strides(self) -> Tensor | None: ...
+
+
+class CfgFit(Protocol):
+    """A `DarknetFit`."""
+
+    @property
+    def model(self) -> ModelAnchors: ...
+
+
+Fit = Union[LayerFit, CfgFit]
+
+
+def unwrap_fit(value: Any) -> Any:
+    """Return the anchors of a `Fit`, as `ModelAnchors` if it has strides. Any other `value` is unchanged."""
+    if isinstance(value, (ModelAnchors, nn.Module)):
+        return value
+    if isinstance(getattr(value, "model", None), ModelAnchors):
+        return value.model
+    if not hasattr(value, "anchors") or not hasattr(value, "strides"):
+        return value
+    if value.strides is None:
+        return value.anchors
+    return ModelAnchors(as_layers(value.anchors).float().cpu(), as_strides(value.strides))
+
+
+def get_layer_order(source_strides: Tensor, target_strides: Tensor) -> Tensor:
+    """Return, for each of `target_strides`, the index of the stride of the same rank in `source_strides`."""
+    return source_strides.argsort(stable=True)[_rank_values(target_strides)]
+
+
+def round_sides(anchors: Tensor) -> Tensor:
+    return anchors.round().clamp_min(1)
+
+
+def _check_stride_count(strides: Tensor, layers: Tensor) -> None:
+    if len(strides) != len(layers):
+        raise ValueError(f"strides has {len(strides)} numbers, but the model has {len(layers)} layers")
+
+
+def _rank_values(values: Tensor) -> Tensor:
+    return values.argsort(stable=True).argsort()
+
+
+def is_permutation(first: Tensor | None, second: Tensor) -> bool:
+    return first is not None and sorted(first.tolist()) == sorted(second.tolist())
 
 
 def arrange_layers(
@@ -150,10 +215,23 @@ def arrange_layers(
 ) -> Tensor:
     """Return `anchors` as (layers, per layer, 2) pixels in the layer order of `target`, which errors call `name`.
 
-    `strides` apply to `target`, and to `anchors` if those have none. An array without strides keeps its order.
+    `strides` apply to `target`, and to `anchors` if those have none. An array of layers without strides keeps its
+    order, and an (n, 2) array with as many anchors as `target` is split as in `split_layers`.
     """
-    source = anchors if isinstance(anchors, ModelAnchors) else ModelAnchors(as_layers(anchors))
-    source, layer_count = replace(source, anchors=source.anchors.float().cpu()), len(target.anchors)
+    if strides is not None:
+        strides = as_strides(strides)
+        if not is_permutation(target.strides, strides):
+            target = target.apply_strides(strides)
+
+    if isinstance(anchors, ModelAnchors):
+        source = replace(anchors, anchors=anchors.anchors.float().cpu())
+    else:
+        values = as_anchors(anchors).float().cpu()
+        if values.shape == target.anchors.flatten(0, 1).shape:
+            source = split_layers(values, target, strides)
+        else:
+            source = ModelAnchors(as_layers(values))
+    layer_count = len(target.anchors)
     if len(source.anchors) != layer_count:
         raise ValueError(
             f"{name} has {layer_count} layers, so anchors must have shape ({layer_count}, per layer, 2), got "
@@ -161,26 +239,41 @@ def arrange_layers(
         )
     if source.placeholders:
         raise ValueError(f"anchors must be positive and finite, not placeholders, to be written to {name}")
-    if strides is not None and not _is_permutation(target.strides, as_strides(strides)):
-        target = target.apply_strides(strides)
+
     target_strides = target._get_strides()
     if source.strides is None:
         if strides is None and (target.strides is None or not isinstance(anchors, ModelAnchors)):
             return source.anchors
         source = source.apply_strides(strides)
-    if (
-        source.strides is not None
-        and target.strides is not None
-        and not _is_permutation(source.strides, target_strides)
-    ):
+    if source.strides is not None and target.strides is not None and not is_permutation(source.strides, target_strides):
         raise ValueError(
             f"{name} has strides {as_numbers(target_strides)}, but the anchors are for {as_numbers(source.strides)}"
         )
     return source._reorder_layers(target_strides)
 
 
-def _is_permutation(first: Tensor | None, second: Tensor) -> bool:
-    return first is not None and sorted(first.tolist()) == sorted(second.tolist())
+def split_layers(anchors: Tensor, target: ModelAnchors, strides: Tensor | None) -> ModelAnchors:
+    """Split `anchors` (n, 2) into the shape of `target`, and pair each layer with its stride.
+
+    `kmean_anchors` lists anchors ascending by area or, with strides, layer by layer. Their sizes show which it is.
+    The order of the layers is that of `strides`, or else of `target`.
+    """
+    layers = anchors.reshape_as(target.anchors)
+    if strides is not None:
+        _check_stride_count(strides, layers)
+    listed_strides = target._get_strides() if strides is None else strides
+    ascending_strides = listed_strides.sort().values
+    if (anchors.prod(1).diff() >= 0).all():
+        return ModelAnchors(layers, ascending_strides)
+    for candidate in listed_strides, ascending_strides:
+        if not are_misplaced(layers, candidate):
+            return ModelAnchors(layers, candidate)
+    if strides is None:
+        raise ValueError(
+            "anchors are neither ascending by area nor in the order of the model's layers: pass the strides of their "
+            f"layers, or anchors of shape {tuple(layers.shape)}"
+        )
+    return ModelAnchors(layers, strides)
 
 
 def untile_anchors(values: np.ndarray) -> np.ndarray | None:

@@ -48,7 +48,8 @@ class Stub(dict):
     def __new__(cls, *args: Any, **kwargs: Any) -> Stub:
         _check_limit(len(args) + len(kwargs), MAX_PICKLE_ARGUMENTS, "arguments in a pickled call")
         stub = super().__new__(cls)
-        stub.args, stub.state = args, None
+        stub.args = args
+        stub.state = None
         return stub
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -135,7 +136,7 @@ class Archive:
             return self.load_tensor(value.args[0], pickle_name)
         (_, storage_class, key, *_), offset, shape, steps, *_ = value.args
         if 0 in shape:  # frombuffer rejects an empty buffer
-            return torch.empty(0)
+            return torch.empty(0, dtype=torch.float32, device="cpu")
         content = bytearray(self.read_member(f"{pickle_name}/{key}"))
         tensor: Tensor = torch.frombuffer(content, dtype=_DTYPES[storage_class.name]).as_strided(shape, steps, offset)
         _check_limit(tensor.numel(), MAX_MEMBER_BYTES, "values in a tensor of its head")

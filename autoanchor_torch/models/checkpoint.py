@@ -17,7 +17,8 @@ from ..ops.validation import MAX_STRIDE, ArrayLike, as_strides
 from .anchors import CHECKPOINT_HINT, ModelAnchors, UnsupportedModelError, translate_errors, untile_anchors
 from .archive import Archive, Stub, as_finite_number
 from .built import read_built_model
-from .head import find_heads
+from .submodules import iter_modules, select_heads
+from .units import GRID
 
 _ANCHOR_NAMES = {"anchors", "anchor_grid"}
 _STRIDE_NAMES = {"stride", "strides"}
@@ -62,7 +63,8 @@ def _find_dict(modules: list[dict[str, Any]], name: str) -> dict[str, Any]:
 
 def _iter_module_attributes(model: Any) -> Iterator[dict[str, Any]]:
     """Yield the attributes, parameters and buffers of each module in a pickled or scripted `model`, in order."""
-    pending, visited = [model], set()
+    pending = [model]
+    visited = set()
     while pending:
         module = pending.pop()
         if isinstance(module, Stub) and id(module) not in visited:
@@ -90,12 +92,16 @@ def _load_model(archive: Archive, modules: list[dict[str, Any]]) -> Any:
     def load_module(attributes: dict[str, Any], names: set[str]) -> nn.Module:
         module = nn.Module()
         vars(module).update({name: archive.load_tensor(attributes[name]) for name in names & attributes.keys()})
+        if isinstance(attributes.get("anchor_unit"), str):
+            module.anchor_unit = attributes["anchor_unit"]
+        elif isinstance(attributes.get("anchor_grid"), list):  # yolov5's cache, which is not loaded
+            module.anchor_unit = GRID
         return module
 
     model = load_module(modules[0] if modules else {}, _STRIDE_NAMES)
     candidates = [module for module in modules if _ANCHOR_NAMES & module.keys()][-_MAX_HEAD_CANDIDATES:]
     model.children_with_anchors = nn.ModuleList(load_module(item, _ANCHOR_NAMES | _STRIDE_NAMES) for item in candidates)
-    if not find_heads(model):
+    if not select_heads(list(iter_modules(model))):
         raise UnsupportedModelError(
             "contains no anchor-based detector: none of its modules has anchors. YOLOv8 and later need none, and an "
             f"export that was optimized for mobile or has no head omits them. {CHECKPOINT_HINT}"
@@ -121,7 +127,7 @@ def _round_training_size(requested: float | None, strides: Tensor | None) -> tup
 
 def _read_torchscript(archive: Archive, strides: Tensor | None) -> ModelAnchors:
     model = _load_model(archive, list(_iter_module_attributes(archive.load_pickle())))
-    module = find_heads(model)[-1]
+    module = select_heads(list(iter_modules(model)))[-1]
     if getattr(getattr(module, "anchors", None), "ndim", 0) == 3:
         _restore_traced_attributes(archive, module)
     return replace(_read_model(model, strides), img_size=_read_export_size(archive))
@@ -130,7 +136,8 @@ def _read_torchscript(archive: Archive, strides: Tensor | None) -> ModelAnchors:
 def _restore_traced_attributes(archive: Archive, module: Any) -> None:
     """Set `stride` and `anchor_grid` of `module` from the constants that tracing turned them into."""
     layer_count, per_layer, _ = module.anchors.shape
-    vectors, untiled = [], []
+    vectors = []
+    untiled = []
     for stub in archive.load_pickle("constants"):
         shape = stub.args[2] if isinstance(stub, Stub) and "rebuild_tensor" in stub.name else ()
         if shape == (layer_count,):
@@ -138,7 +145,7 @@ def _restore_traced_attributes(archive: Archive, module: Any) -> None:
         elif shape[:2] + shape[4:] == (1, per_layer, 2):
             untiled.append(untile_anchors(archive.load_tensor(stub, "constants").float().numpy()))
     candidates = list(filter(_could_be_strides, vectors))
-    layers = [torch.tensor(layer) for layer in untiled if layer is not None and (layer > 0).all()]
+    layers = [torch.from_numpy(layer.copy()) for layer in untiled if layer is not None and (layer > 0).all()]
     if len(candidates) == 1:
         module.stride = candidates[0]
     if len(layers) == layer_count:

@@ -8,12 +8,13 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from .._darknet_syntax import Option, Section, parse_sections
 from .._formatting import as_numbers
-from .._io import MAX_DARKNET_BYTES, FilePath, Option, Section, parse_sections, read_text, replace_text
+from .._io import MAX_DARKNET_BYTES, FilePath, read_text, write_text
 from .._logging import logger
 from ..ops.layers import are_placeholders
-from ..ops.validation import MAX_ANCHORS, MAX_STRIDE, ArrayLike, as_anchors, as_layers
-from .anchors import DarknetHeads, ModelAnchors, arrange_layers
+from ..ops.validation import MAX_ANCHORS, MAX_STRIDE, ArrayLike, as_anchors, as_layers, as_strides
+from .anchors import DarknetHeads, ModelAnchors, arrange_layers, split_layers
 
 _HEAD_SECTIONS = "yolo", "Gaussian_yolo", "region"
 _GRIDLESS_SECTIONS = "avg", "avgpool", "conn", "connected", "implicit"
@@ -25,7 +26,9 @@ def read_darknet_cfg(path: FilePath) -> ModelAnchors:
     return _parse_cfg(read_text(path, MAX_DARKNET_BYTES), path)[0].as_model()
 
 
-def write_darknet_cfg(path: FilePath, anchors: ModelAnchors | ArrayLike, strides: ArrayLike | None = None) -> None:
+def write_darknet_cfg(
+    path: FilePath, anchors: ModelAnchors | ArrayLike, strides: ArrayLike | None = None, output: FilePath | None = None
+) -> None:
     """Write `anchors` to every section of a cfg. The arguments are as in `write_anchors`.
 
     Layers without strides are taken to be in order of size, ascending or descending.
@@ -39,7 +42,7 @@ def write_darknet_cfg(path: FilePath, anchors: ModelAnchors | ArrayLike, strides
         for old, new in zip(re.finditer(r"[^,\s]+", option.text), numbers):
             chunks += text[position : option.start + old.start()], str(new)
             position = option.start + old.start() + len(_strip_comment(old[0]))
-    replace_text(path, "".join(chunks) + text[position:])
+    write_text(output or path, "".join(chunks) + text[position:])
 
 
 def _build_table(
@@ -47,11 +50,10 @@ def _build_table(
 ) -> Tensor:
     """Return the cfg's (num, 2) list of anchors, in pixels, after writing `anchors` to it."""
     if not isinstance(anchors, ModelAnchors):
-        values = as_anchors(anchors).float().cpu()
-        is_table = values.shape == heads.table.shape
-        anchors = replace(heads, table=values).as_model() if is_table else ModelAnchors(as_layers(values))
+        anchors = _convert_array(heads, as_anchors(anchors).float().cpu(), strides)
     if anchors.img_size is not None and tuple(anchors.img_size) != heads.img_size:
-        size, cfg_size = ("{:g}x{:g}".format(*sides) for sides in (anchors.img_size, heads.img_size))
+        size = "{:g}x{:g}".format(*anchors.img_size)
+        cfg_size = "{:g}x{:g}".format(*heads.img_size)
         raise ValueError(
             f"the anchors are for an input of {size} px, but {path} has {cfg_size}: set width and height in its [net] "
             f"section, or fit at {cfg_size}"
@@ -80,6 +82,16 @@ def _build_table(
     return table
 
 
+def _convert_array(heads: DarknetHeads, values: Tensor, strides: ArrayLike | None) -> ModelAnchors:
+    """Convert (layers, per layer, 2), the cfg's own (num, 2) list or, with `strides`, (n, 2) listed by layer."""
+    target = heads.as_model()
+    if strides is not None and values.shape == target.anchors.flatten(0, 1).shape and len(heads.used) == len(values):
+        return split_layers(values, target, as_strides(strides))
+    if values.shape == heads.table.shape:
+        return replace(heads, table=values).as_model()
+    return ModelAnchors(as_layers(values))
+
+
 def _parse_cfg(text: str, path: FilePath) -> tuple[DarknetHeads, list[Option]]:
     """Return the cfg's heads, and the `anchors=` option of each."""
     sections = parse_sections(text)[1:]
@@ -103,12 +115,14 @@ def _parse_cfg(text: str, path: FilePath) -> tuple[DarknetHeads, list[Option]]:
         for section, stride in found:
             if not 1 <= stride <= MAX_STRIDE:
                 raise ValueError(f"line {section.line}: [{section.name}] has no single stride")
-        sections, strides = [section for section, _ in found], tuple(stride for _, stride in found)
+        sections = [section for section, _ in found]
+        strides = tuple(stride for _, stride in found)
         table, masks = _parse_table_and_masks(sections, path)
         size = _get_integer(net, "width", 0), _get_integer(net, "height", 0)
         if min(size) < 1:
             raise ValueError("[net] needs a width and a height above 0")
-        region, stretch = sections[0].name == "region", not _get_integer(net, "letter_box", 0)
+        region = sections[0].name == "region"
+        stretch = not _get_integer(net, "letter_box", 0)
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from None
     heads = DarknetHeads(table * strides[0] if region else table, masks, strides, size, region, stretch)
@@ -122,7 +136,8 @@ def _parse_table_and_masks(sections: list[Section], path: FilePath) -> tuple[Ten
     masks: list[tuple[int, ...]] = []
     for section in sections:
         location = f"line {section.line}: [{section.name}]"
-        sides, count = _get_numbers(section, "anchors"), _get_integer(section, "num", 1)
+        sides = _get_numbers(section, "anchors")
+        count = _get_integer(section, "num", 1)
         if len(sides) != 2 * count or min(sides, default=-1) < 0:
             raise ValueError(
                 f"{location} has num={count}, so `anchors` needs {2 * count} numbers, none negative, got {len(sides)}"
@@ -139,7 +154,8 @@ def _parse_table_and_masks(sections: list[Section], path: FilePath) -> tuple[Ten
             raise ValueError(f"{location} has other anchors than a section above: use the same `anchors` and `num`")
     if any(table != tables[0] for table in tables):
         logger.warning(f"the sections of {path} list different anchors: using those in each section's mask")
-    return torch.tensor([used.get(index, pair) for index, pair in enumerate(tables[0])]), tuple(masks)
+    pairs = [used.get(index, pair) for index, pair in enumerate(tables[0])]
+    return torch.tensor(pairs, dtype=torch.float32, device="cpu"), tuple(masks)
 
 
 def _compute_strides(layers: list[Section]) -> list[float]:

@@ -15,14 +15,15 @@ from .._formatting import as_numbers, format_pairs, format_yaml_block
 from .._logging import logger
 from ..ops.metrics import iou_metric
 from ..ops.validation import ArrayLike, as_anchors, as_layers, check_above
-from .anchors import ModelAnchors
+from .anchors import Fit, ModelAnchors, round_sides, unwrap_fit
 
 FORMATS_WITH_STRIDES = "hailo", "depthai", "depthai3", "mmyolo"
 _RUNTIME_FORMATS = "rknn", *FORMATS_WITH_STRIDES
+_MAX_SILENT_ROUNDING = 0.05  # relative change of a side
 
 
 def format_anchors(
-    anchors: ModelAnchors | ArrayLike,
+    anchors: ModelAnchors | Fit | ArrayLike,
     format: str = "yaml",
     strides: ArrayLike | None = None,
     *,
@@ -33,13 +34,14 @@ def format_anchors(
     """Format anchors as text for a model file or an inference runtime.
 
     Args:
-        anchors: The result of `read_anchors`, or (layers, per layer, 2) or (n, 2) pixels.
+        anchors: The result of `read_anchors` or of a fit, or (layers, per layer, 2) or (n, 2) pixels.
         format: "yaml", "json", "darknet", "c", "rknn", "hailo", "depthai" (version 2), "depthai3" or "mmyolo".
         strides: (layers,) pixels, which the last four formats require. Defaults to the model's.
         img_size: The input's width or (width, height) in pixels, which "depthai" requires. Defaults to the model's.
         cells: A stride in pixels, to output grid units of that stride. Defaults to the stride of a [region] cfg in
             the "darknet" format.
         integers: Whether to round to integer pixels. For "rknn", this selects the C++ array instead of the text file.
+            "hailo" is always rounded.
 
     Returns:
         The text, without a final newline.
@@ -49,24 +51,29 @@ def format_anchors(
     """
     if format not in ANCHOR_FORMATS:
         raise ValueError(f"format must be one of {', '.join(ANCHOR_FORMATS)}, got {format!r}")
-    model = anchors if isinstance(anchors, ModelAnchors) else ModelAnchors(as_layers(anchors).cpu())
+    source = unwrap_fit(anchors)
+    model = source if isinstance(source, ModelAnchors) else ModelAnchors(as_layers(source).cpu())
     if format in _RUNTIME_FORMATS and model.placeholders:
         raise ValueError("these are placeholder anchors, which no trained model has: pass its checkpoint")
     if strides is not None or model.strides is not None:
         model = model.as_built(strides)
     if model.darknet:
-        table, masks = model.darknet.table, [list(mask) for mask in model.darknet.masks]
-        cells = model.darknet.cell if cells is None and format == "darknet" else cells
+        table = model.darknet.table
+        masks = [list(mask) for mask in model.darknet.masks]
+        if cells is None and format == "darknet":
+            cells = model.darknet.cell
     else:
         table = model.anchors.flatten(0, 1)
-        masks = torch.arange(len(table)).view(len(model.anchors), -1).tolist()
+        masks = torch.arange(len(table), device="cpu").view(len(model.anchors), -1).tolist()
     if cells is not None:
         check_above(cells, "cells", 0)
         if format in _RUNTIME_FORMATS:
             raise ValueError(f"the {format} format takes pixels, not grid cells")
         if integers:
             raise ValueError("anchors in grid cells need their fractions, and cannot be rounded to integers")
-    table = round_anchors(table).anchors if integers else table / (cells or 1)
+        table = table / cells
+    elif integers:
+        table = round_sides(table.float())
     strides = None if cells and format != "json" else model.strides
     size: Any = model.img_size if img_size is None else img_size
     width = np.asarray(size)[0].item() if np.shape(size) == (2,) else size
@@ -87,16 +94,20 @@ class Rounded(NamedTuple):
 def round_anchors(anchors: ModelAnchors | ArrayLike) -> Rounded:
     """Round `anchors` (..., n, 2) to integer pixels of at least 1. A trained model's boxes scale with its anchors."""
     exact = as_anchors(anchors.anchors if isinstance(anchors, ModelAnchors) else anchors).float()
-    rounded = exact.round().clamp_min(1)
+    rounded = round_sides(exact)
     if torch.equal(rounded, exact):
         return Rounded(rounded, "The anchors are already integers, so rounding changes nothing")
-    change = float((rounded / exact - 1).abs().max())
+    change = _get_max_change(exact, rounded)
     iou = float(iou_metric(rounded.reshape(-1, 2), exact.reshape(-1, 2)).diagonal().min())
     return Rounded(
         rounded,
         f"Rounding changes a decoded side by up to {change:.2%}: a box that was exact keeps an IoU of at least "
         f"{iou:.3f} with the true one",
     )
+
+
+def _get_max_change(exact: Tensor, rounded: Tensor) -> float:
+    return float((rounded / exact - 1).abs().max())
 
 
 class _Content(NamedTuple):
@@ -114,7 +125,7 @@ class _Content(NamedTuple):
         if len(set(map(len, self.masks))) > 1:
             lengths = [len(mask) for mask in self.masks]
             raise ValueError(f"the {self.format} format needs as many anchors on each layer, but there are {lengths}")
-        return self.table[torch.tensor(self.masks)]
+        return self.table[torch.tensor(self.masks, device="cpu")]
 
     def get_strides(self) -> list[float]:
         if self.strides is None:
@@ -171,9 +182,15 @@ def _format_rknn(content: _Content) -> str:
 
 
 def _format_hailo(content: _Content) -> str:
+    """Round the anchors, because a HEF stores them as integers."""
+    layers = content.sort_by_stride()
+    exact = content.table[[index for mask in content.masks for index in mask]].float()
+    rounded, cost = round_anchors(exact)
+    if _get_max_change(exact, rounded) > _MAX_SILENT_ROUNDING:
+        logger.warning(f"Hailo stores anchors as integers. {cost}. To avoid it, train with integer anchors")
     decoders = []
-    for stride, mask in content.sort_by_stride():
-        widths, heights = as_numbers(content.table[mask].T)
+    for stride, mask in layers:
+        widths, heights = as_numbers(round_sides(content.table[mask].float()).T)
         # Hailo's parser assigns the layer's name, so `encoded_layer` is left empty.
         decoder = {"name": f"bbox_decoder{stride}", "w": widths, "h": heights, "stride": stride, "encoded_layer": ""}
         decoders.append(f"    {json.dumps(decoder)}")
@@ -209,7 +226,12 @@ def _format_mmyolo(content: _Content) -> str:
     rows = "".join(f"    {list(map(tuple, layer))},\n" for layer in layers)
     return (
         f"anchors = [\n{rows}]\nstrides = {list(strides)}\n"
-        "model = dict(bbox_head=dict(prior_generator=dict(base_sizes=anchors, strides=strides)))"
+        "model = dict(\n"
+        "    bbox_head=dict(\n"
+        f"        head_module=dict(num_base_priors={len(layers[0])}, featmap_strides=strides),\n"
+        "        prior_generator=dict(base_sizes=anchors, strides=strides),\n"
+        "    )\n"
+        ")"
     )
 
 

@@ -12,8 +12,9 @@ from typing import Union
 from torch import nn
 
 from .._io import FilePath, check_not_lfs_pointer
+from .._logging import logger
 from ..ops.validation import ArrayLike, as_anchors, as_layers, as_strides
-from .anchors import CHECKPOINT_HINT, ModelAnchors, arrange_layers
+from .anchors import CHECKPOINT_HINT, Fit, ModelAnchors, arrange_layers, unwrap_fit
 from .head import Head
 
 Model = Union[ModelAnchors, nn.Module, FilePath, ArrayLike]
@@ -28,13 +29,18 @@ _UNSUPPORTED_SUFFIXES = (
     *(".engine", ".plan", ".trt", ".tflite", ".pb", ".mlmodel", ".mlpackage", ".xml", ".pdmodel", ".ort"),
     *(".rknn", ".hef", ".har", ".blob", ".param", ".mnn", ".kmodel", ".cvimodel", ".om", ".dlc"),
 )
+# Relative to a trainer's run directory or its weights directory, in order of preference.
+_RUN_FILES = "weights/best.pt", "weights/last.pt", "best.pt", "last.pt", "anchors.yaml"
 
 
-def read_anchors(path: FilePath, layers: int | None = None, *, strides: ArrayLike | None = None) -> ModelAnchors:
-    """Read the anchors of a model from a file, without running any of its code.
+def read_anchors(
+    path: FilePath | nn.Module, layers: int | None = None, *, strides: ArrayLike | None = None
+) -> ModelAnchors:
+    """Read the anchors of a built model, or of a file without running any of its code.
 
     Args:
-        path: A model file (.yaml or darknet's .cfg), a checkpoint, a state dict, or an ONNX or TorchScript export.
+        path: A model file (.yaml or darknet's .cfg), a checkpoint, a state dict, an ONNX or TorchScript export, a
+            trainer's run directory, or a built model.
         layers: The layer count of a model file that has only an anchor count and a custom head. Defaults to
             `len(strides)`.
         strides: (layers,) pixels in the model's layer order, for a file that does not determine them. A permutation
@@ -49,6 +55,10 @@ def read_anchors(path: FilePath, layers: int | None = None, *, strides: ArrayLik
             wrong length or is required to convert grid units to pixels.
         ImportError: For an ONNX file, if the onnx package is not installed.
     """
+    if not isinstance(path, (str, os.PathLike)):
+        from .built import read_built_model
+
+        return read_built_model(path, strides).apply_strides(strides)
     suffix = Path(path).suffix.lower()
     check_not_lfs_pointer(path)
     if suffix in _UNSUPPORTED_SUFFIXES and os.path.exists(path):  # some exports are directories
@@ -57,6 +67,8 @@ def read_anchors(path: FilePath, layers: int | None = None, *, strides: ArrayLik
             "A runtime that decodes boxes outside the model, as RKNN, Hailo, DepthAI and ncnn do, also has the "
             "anchors in its post-processing code or configuration"
         )
+    if os.path.isdir(path):
+        return read_anchors(_find_run_file(path), layers, strides=strides)
     if not os.path.isfile(path):
         raise FileNotFoundError(f"there is no file {str(path)!r}")
     if suffix == ".weights":
@@ -64,10 +76,12 @@ def read_anchors(path: FilePath, layers: int | None = None, *, strides: ArrayLik
             f"{path} contains no anchors: darknet stores them in the .cfg that it was trained with, such as "
             f"{Path(path).with_suffix('.cfg').name}"
         )
-    if suffix in _YAML_SUFFIXES:
+    if _is_yaml(path):
         from .yaml_config import read_model_yaml
 
-        model = read_model_yaml(path, layers or (None if strides is None else len(as_strides(strides))))
+        if not layers and strides is not None:
+            layers = len(as_strides(strides))
+        model = read_model_yaml(path, layers)
     elif suffix == ".cfg":
         from .darknet_cfg import read_darknet_cfg
 
@@ -83,47 +97,93 @@ def read_anchors(path: FilePath, layers: int | None = None, *, strides: ArrayLik
     return model.apply_strides(strides)
 
 
+def _find_run_file(directory: FilePath) -> Path:
+    for name in _RUN_FILES:
+        path = Path(directory, name)
+        if path.is_file():
+            logger.info(f"Reading {path}")
+            return path
+    raise FileNotFoundError(
+        f"{directory} is a directory with none of {', '.join(_RUN_FILES)}: pass one run, such as runs/train/exp, or a "
+        f"file. For an exported directory: {CHECKPOINT_HINT}"
+    )
+
+
 def is_writable(path: FilePath) -> bool:
     """Return whether `write_anchors` accepts files with the suffix of `path`."""
     return Path(path).suffix.lower() in _WRITABLE_SUFFIXES
 
 
 def write_anchors(
-    path: FilePath | nn.Module, anchors: ModelAnchors | ArrayLike, *, strides: ArrayLike | None = None
+    path: FilePath | nn.Module,
+    anchors: Model | Fit,
+    *,
+    strides: ArrayLike | None = None,
+    output: FilePath | None = None,
 ) -> None:
     """Write anchors to a model file or a built model, each layer to the layer of the same stride.
 
-    In a file, only the anchors' numbers change. A built model is updated in place and keeps its units.
+    In a file, only the anchors' numbers change. A built model is updated in place and keeps its units. In distributed
+    training, call this on every rank.
 
     Args:
         path: A model file (.yaml or darknet's .cfg), or a built model.
-        anchors: A `ModelAnchors`, or (layers, per layer, 2) pixels in the order of `strides` or else of the target's
-            layers. A cfg also accepts its (num, 2) list, and a built model (n, 2) ascending by area.
+        anchors: The result of a fit, another model, or (layers, per layer, 2) pixels in the order of `strides` or
+            else of the target's layers. (n, 2) pixels may be in that order or ascending by area, or a cfg's own list.
         strides: (layers,) pixels: the strides of the target's layers where it does not determine them, and those of
             `anchors` where they have none.
+        output: Where to write a copy of the model file with the new anchors. `path` is then unchanged.
 
     Raises:
         ValueError: If `path` is a checkpoint or an export; if the layer count, the strides or a cfg's input size
-            differ from those of `anchors`; or if `strides` is None and a model file's strides cannot be inferred.
+            differ from those of `anchors`; if `strides` is None and a model file's strides cannot be inferred; or if
+            `output` is not another file of the same type.
         OSError: If the file is missing or read-only.
     """
+    if output is not None:
+        check_output(path, output)
+    if isinstance(anchors, (str, os.PathLike, nn.Module)):
+        source = read_anchors(anchors, strides=strides)
+    else:
+        source = unwrap_fit(anchors)
     if not isinstance(path, (str, os.PathLike)):
-        _write_head(Head(path, strides), anchors, strides)
+        _write_head(Head(path, strides), source, strides)
         return
+    _check_model_file(path)
+    if _is_yaml(path):
+        from .yaml_config import write_model_yaml
+
+        write_model_yaml(path, source, strides, output)
+    else:
+        from .darknet_cfg import write_darknet_cfg
+
+        write_darknet_cfg(path, source, strides, output)
+
+
+def check_output(path: FilePath | nn.Module, output: FilePath) -> None:
+    """Raise unless `write_anchors` can write a copy of `path` to `output`."""
+    if not isinstance(path, (str, os.PathLike)):
+        raise ValueError(f"output needs the path of a model file to copy, got {type(path).__name__}")
+    _check_model_file(path)
+    if not is_writable(output) or _is_yaml(output) != _is_yaml(path):
+        raise ValueError(f"{output} would be a copy of {path}, so it must end in {Path(path).suffix}")
+    if not Path(output).parent.is_dir():
+        raise FileNotFoundError(f"{output} is in a directory that does not exist")
+    if os.path.exists(output) and os.path.samefile(path, output):
+        raise ValueError(f"{output} is the same file as {path}: the output must be another file")
+
+
+def _check_model_file(path: FilePath) -> None:
     if not is_writable(path):
         raise ValueError(
             f"{path} is not a model file ({', '.join(_WRITABLE_SUFFIXES)}): trained weights are valid only with their "
             "own anchors"
         )
     check_not_lfs_pointer(path)
-    if Path(path).suffix.lower() in _YAML_SUFFIXES:
-        from .yaml_config import write_model_yaml
 
-        write_model_yaml(path, anchors, strides)
-    else:
-        from .darknet_cfg import write_darknet_cfg
 
-        write_darknet_cfg(path, anchors, strides)
+def _is_yaml(path: FilePath) -> bool:
+    return Path(path).suffix.lower() in _YAML_SUFFIXES
 
 
 def _write_head(head: Head, anchors: ModelAnchors | ArrayLike, strides: ArrayLike | None) -> None:
@@ -131,19 +191,18 @@ def _write_head(head: Head, anchors: ModelAnchors | ArrayLike, strides: ArrayLik
     values = as_anchors(anchors.anchors if isinstance(anchors, ModelAnchors) else anchors)
     if values.numel() != target.anchors.numel():
         raise ValueError(f"model has anchors of shape {tuple(target.anchors.shape)}, got {tuple(values.shape)}")
-    if values.ndim == 2 and head.strides is not None:
-        anchors = ModelAnchors(values.reshape_as(target.anchors), head.strides.sort().values)
-    elif values.ndim == 2 or (len(target.anchors) == 1 and head.strides is None):
+    if len(target.anchors) == 1 and head.strides is None:  # such as (n, 2), which the model splits into layers itself
         anchors = values.reshape_as(target.anchors)
-    head.set_anchors(arrange_layers(anchors, target, "model", strides))
+    head.set_anchors(arrange_layers(anchors, target, "model", strides), on_every_rank=True)
 
 
 def as_model(
-    value: Model, layers: int | None = None, *, strides: ArrayLike | None = None, name: str = "model"
+    value: Model | Fit, layers: int | None = None, *, strides: ArrayLike | None = None, name: str = "model"
 ) -> ModelAnchors:
     """Convert any `Model` to `ModelAnchors` on the CPU, as in `read_anchors`. Errors call it `name`."""
     if isinstance(value, (str, os.PathLike)):
         return read_anchors(value, layers, strides=strides)
+    value = unwrap_fit(value)
     if isinstance(value, nn.Module):
         from .built import read_built_model
 

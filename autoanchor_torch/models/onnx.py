@@ -43,8 +43,9 @@ def read_onnx(path: FilePath) -> ModelAnchors:
         if not graph.node:
             raise EOFError
         layers = _find_decoded_layers(graph, _Constants(graph, Path(path).parent))
-        anchors = torch.tensor(np.stack([layer.anchors for layer in layers]), dtype=torch.float32)
-        return ModelAnchors(anchors, torch.tensor([layer.stride for layer in layers]), img_size=_get_input_size(graph))
+        anchors = torch.tensor(np.stack([layer.anchors for layer in layers]), dtype=torch.float32, device="cpu")
+        strides = torch.tensor([layer.stride for layer in layers], dtype=torch.float32, device="cpu")
+        return ModelAnchors(anchors, strides, img_size=_get_input_size(graph))
 
 
 def _get_shape(value: onnx.ValueInfoProto) -> list[int]:
@@ -199,7 +200,8 @@ def _evaluate_node(node: onnx.NodeProto, inputs: list[_Value], constants: _Const
     if operator not in ("Add", "Sub", "Mul", "Pow"):
         return None
     index = 1 if inputs[0] is None and operator in ("Add", "Mul") else 0
-    term, other_name = inputs[index], node.input[1 - index]
+    term = inputs[index]
+    other_name = node.input[1 - index]
     if not isinstance(term, _Term) or inputs[1 - index] is not None:
         return None
     if operator in ("Add", "Sub"):

@@ -22,12 +22,14 @@ MAX_CONNECTIONS = 2000  # inputs of all rows together; yolov7-e6e has about 400
 # The index of the stride among a module's arguments, and its default.
 _STRIDE_ARGUMENT = {
     **dict.fromkeys(["Conv", "DWConv", "GhostConv", "RepConv", "GhostBottleneck", "MixConv2d"], (2, 1)),
-    **dict.fromkeys(["CrossConv", "GSConv", "SimConv", "RobustConv", "RepConv_OREPA", "nn.Conv2d"], (2, 1)),
+    **dict.fromkeys(["CrossConv", "GSConv", "SimConv", "RobustConv", "RepConv_OREPA"], (2, 1)),
     **dict.fromkeys(["Contract", "MP"], (0, 2)),
     "DownC": (1, 2),
     "ShuffleV2Block": (1, 1),
 }
-_SCALE_ARGUMENT = {"Expand": (0, 2), "nn.Upsample": (1, 0), "nn.ConvTranspose2d": (2, 1), "DWConvTranspose2d": (2, 1)}
+_SCALE_ARGUMENT = {"Expand": (0, 2), "nn.Upsample": (1, 0), "DWConvTranspose2d": (2, 1)}
+# Some trainers insert the input channel count before a row's arguments, and others pass the row as it is.
+_TORCH_CONVOLUTIONS = {"nn.Conv2d": "Conv", "nn.ConvTranspose2d": "DWConvTranspose2d"}
 _FIXED_FACTOR = {"ReOrg": 2, "space_to_depth": 2, "StemBlock": 4}
 _ELEMENTWISE = re.compile(r"(?i)(BiFPN_?)?(Concat|Add)\d?(_bifpn)?|Shortcut|Sum")
 _SIZE_PRESERVING = re.compile(
@@ -72,7 +74,7 @@ def infer_strides(rows: list[Any], head_inputs: list[Any], layer_count: int) -> 
     if len(strides) > layer_count:
         strides = list(dict.fromkeys(strides))
     is_valid = len(strides) == layer_count and 1 <= min(strides) <= max(strides) <= MAX_STRIDE
-    return torch.tensor(strides) if is_valid else None
+    return torch.tensor(strides, dtype=torch.float32, device="cpu") if is_valid else None
 
 
 def _solve_strides(rows: list[_Row], outputs: list[int], *, use_assumptions: bool) -> list[float]:
@@ -94,7 +96,8 @@ def _solve_strides(rows: list[_Row], outputs: list[int], *, use_assumptions: boo
             log_strides[index, 0] += math.log2(factor)
         else:
             log_strides[index, columns.setdefault(row.signature if use_assumptions else index, len(columns) + 1)] += 1
-    system, targets = np.array(equations)[:, : len(columns) + 1], log_strides[outputs, : len(columns) + 1]
+    system = np.array(equations)[:, : len(columns) + 1]
+    targets = log_strides[outputs, : len(columns) + 1]
     inverse = np.linalg.pinv(system, 1e-10)
     exponents = targets @ inverse[:, 0]
     is_consistent = np.allclose(system @ inverse[:, 0], np.arange(len(system)) == 0, atol=1e-6)
@@ -106,28 +109,61 @@ def _solve_strides(rows: list[_Row], outputs: list[int], *, use_assumptions: boo
 def _parse_row(index: int, sources: Any, repeats: str, module: str, arguments: list[Any]) -> _Row:
     inputs = _resolve_indices(sources if isinstance(sources, list) else [sources], index)
     factor = _get_factor(module, arguments)
-    likely_factor = _get_factor("Conv", arguments) if module in _LIKELY_CONVOLUTIONS else _LIKELY_FACTOR.get(module)
-    if len(inputs) > 1 or (int(repeats) > 1 and ((factor or likely_factor or 1) != 1 or "2" in arguments)):
+    likely_factor = _get_likely_factor(module, arguments)
+    is_repeated = int(repeats) > 1
+    if len(inputs) > 1 or (is_repeated and _may_resize(module, arguments, factor or likely_factor)):
         # It may resample its inputs, or resize as many times as depth_multiple determines.
         return _Row(inputs, bool(_ELEMENTWISE.fullmatch(module)), None, None, (index,))
-    has_channels = bool(arguments) and str(arguments[0]).isdigit() and int(arguments[0]) >= _MIN_CHANNELS
-    signature = module, str(arguments[has_channels:])
-    return _Row(inputs, False, factor, 1 if int(repeats) > 1 else likely_factor, signature)
+    signature = module, str(arguments[1:] if _is_channel_count(arguments, 0) else arguments)
+    return _Row(inputs, False, factor, 1 if is_repeated else likely_factor, signature)
+
+
+def _may_resize(module: str, arguments: list[Any], factor: float | None) -> bool:
+    if factor is None and any(module in table for table in (_STRIDE_ARGUMENT, _SCALE_ARGUMENT, _TORCH_CONVOLUTIONS)):
+        return True  # its stride is unreadable
+    return factor not in (None, 1) or _contains_two(arguments)
+
+
+def _contains_two(arguments: list[Any]) -> bool:
+    """Return whether an argument is 2 or a sequence with 2, which may be a stride."""
+    return re.search(r"(?<![\w.])2(?![\w.])", str(arguments)) is not None
+
+
+def _is_channel_count(arguments: list[Any], index: int) -> bool:
+    return index < len(arguments) and str(arguments[index]).isdigit() and int(arguments[index]) >= _MIN_CHANNELS
+
+
+def _get_likely_factor(module: str, arguments: list[Any]) -> float | None:
+    if module in _TORCH_CONVOLUTIONS:
+        has_input_channels = _is_channel_count(arguments, 1)  # otherwise this is the kernel size
+        return _get_factor(_TORCH_CONVOLUTIONS[module], arguments[1:] if has_input_channels else arguments)
+    if module in _LIKELY_CONVOLUTIONS:
+        return _get_factor("Conv", arguments)
+    return _LIKELY_FACTOR.get(module)
 
 
 def _resolve_indices(sources: list[Any], row_count: int) -> list[int]:
     """Return `sources` as indices into the image and the `row_count` preceding rows. Raise IndexError if invalid."""
     if not sources:
         raise IndexError
-    return [range(row_count + 1)[source + (source >= 0)] if row_count else 0 for source in map(int, sources)]
+    if not row_count:  # the first row always takes the image
+        return [0] * len(sources)
+    indices = range(row_count + 1)
+    return [indices[source if source < 0 else source + 1] for source in map(int, sources)]
 
 
 def _get_factor(module: str, arguments: list[Any]) -> float | None:
     """Return the ratio of a module's output stride to its input stride, or None if that is unknown."""
 
     def get_argument(index: int, default: float) -> float:
-        return float(arguments[index]) if index < len(arguments) else default
+        value = arguments[index] if index < len(arguments) else default
+        if isinstance(value, list) and len(value) == 2 and value[0] == value[1]:  # (height, width)
+            value = value[0]
+        return float(value)
 
+    if module in _TORCH_CONVOLUTIONS:
+        factors = {_get_factor(_TORCH_CONVOLUTIONS[module], values) for values in (arguments, arguments[1:])}
+        return factors.pop() if len(factors) == 1 else None
     try:
         if module in _STRIDE_ARGUMENT:
             factor = get_argument(*_STRIDE_ARGUMENT[module])
@@ -137,7 +173,7 @@ def _get_factor(module: str, arguments: list[Any]) -> float | None:
             factor = 2 * get_argument(2, 1)
         elif module in ("nn.MaxPool2d", "nn.AvgPool2d"):
             factor = get_argument(1, get_argument(0, 0))
-        elif _SIZE_PRESERVING.fullmatch(module) and "2" not in arguments:  # in a fork's variant, 2 may be a stride
+        elif _SIZE_PRESERVING.fullmatch(module) and not _contains_two(arguments):
             factor = 1
         else:
             factor = _FIXED_FACTOR[module]

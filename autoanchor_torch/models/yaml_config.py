@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from .._formatting import as_numbers, format_pairs
-from .._io import MAX_YAML_BYTES, FilePath, parse_yaml, read_text, replace_text
+from .._io import MAX_YAML_BYTES, FilePath, parse_yaml, read_text, write_text
 from ..ops.layers import make_placeholders
-from ..ops.validation import MAX_ANCHORS, ArrayLike, as_layers
+from ..ops.validation import MAX_ANCHORS, ArrayLike, as_layers, as_strides
 from .anchors import ModelAnchors, arrange_layers
 from .strides import infer_strides
 
@@ -34,7 +34,8 @@ def read_model_yaml(path: FilePath, layers: int | None = None) -> ModelAnchors:
 
 
 def _parse_config(config: dict[str, Any], path: FilePath, layers: int | None) -> ModelAnchors:
-    anchors, head = get_config_anchors(config, path, layers), _find_head_row(config, path)
+    anchors = get_config_anchors(config, path, layers)
+    head = _find_head_row(config, path)
     strides = None
     if head.input_count and isinstance(config.get("backbone"), list):
         inputs = config["head"][head.position][0][: head.input_count]
@@ -99,17 +100,22 @@ def _parse_anchors(rows: Any, layer_count: int) -> Tensor | None:
             return make_placeholders(layer_count, count) if 1 <= layer_count * count <= MAX_ANCHORS else None
         if not all(isinstance(row, list) for row in rows) or sum(map(len, rows)) > 2 * MAX_ANCHORS:
             return None
-        sides = torch.tensor([[float(side) for side in row] for row in rows], dtype=torch.float32)
+        sides = torch.tensor([[float(side) for side in row] for row in rows], dtype=torch.float32, device="cpu")
         return sides.view(len(rows), -1, 2) if sides.numel() and sides.isfinite().all() else None
     except (ValueError, TypeError, OverflowError, RuntimeError):
         return None
 
 
-def write_model_yaml(path: FilePath, anchors: ModelAnchors | ArrayLike, strides: ArrayLike | None = None) -> None:
+def write_model_yaml(
+    path: FilePath, anchors: ModelAnchors | ArrayLike, strides: ArrayLike | None = None, output: FilePath | None = None
+) -> None:
     """Write `anchors` to the rows of a model file. The arguments are as in `write_anchors`."""
     text = read_text(path, MAX_YAML_BYTES)
     config, root = parse_yaml(text, path)
-    layer_count = len(as_layers(anchors.anchors if isinstance(anchors, ModelAnchors) else anchors))
+    if strides is None:
+        layer_count = len(as_layers(anchors.anchors if isinstance(anchors, ModelAnchors) else anchors))
+    else:
+        layer_count = len(as_strides(strides))
     layers = arrange_layers(anchors, _parse_config(config, path, layer_count), path, strides)
 
     node = [value for key, value in root.value if key.value == "anchors"][-1]
@@ -125,7 +131,7 @@ def write_model_yaml(path: FilePath, anchors: ModelAnchors | ArrayLike, strides:
         is_intact = False
     if not is_intact:
         raise ValueError(f"{path} shares its anchors through YAML aliases, so they cannot be changed independently")
-    replace_text(path, text)
+    write_text(output or path, text)
 
 
 def _iter_edits(node: yaml.Node, layers: Tensor, newline: str) -> Iterator[tuple[int, int, str]]:

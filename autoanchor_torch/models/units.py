@@ -1,0 +1,59 @@
+"""Whether a head's `anchors` tensor is in pixels or in grid units."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..ops.layers import get_default_strides, make_placeholders
+
+PIXELS = "pixels"
+GRID = "grid"
+
+# Limits on the longest side if the values were grid units, in grid cells of the largest stride, or of 32 px.
+_MAX_USUAL_CELLS = 40  # the width of a 1280 px input
+_MAX_PLAUSIBLE_CELLS = 128  # the width of a 4096 px input
+
+
+def are_close(first: Tensor, second: Tensor) -> bool:
+    """Return whether anchors are equal within 1%, which allows for half precision."""
+    return torch.allclose(first, second, rtol=0.01, equal_nan=True)
+
+
+def get_declared_unit(module: Any) -> str | None:
+    """Return the unit that the attributes of `module` specify, if any."""
+    unit = getattr(module, "anchor_unit", None)
+    if unit not in (None, PIXELS, GRID):
+        raise ValueError(f"anchor_unit must be {PIXELS!r} or {GRID!r}, got {str(unit)[:60]!r}")
+    if unit is None and isinstance(getattr(module, "anchor_grid", None), list):
+        return GRID  # yolov5 fills this cache with `anchors` times the stride
+    return unit
+
+
+def match_unit(values: Tensor, strides: Tensor | None, references: Iterable[Tensor]) -> str | None:
+    """Return the unit in which `values` (layers, per layer, 2) equal one of `references`, which are in pixels."""
+    for pixels in references:
+        if are_close(values, pixels):
+            return PIXELS
+        if strides is not None and are_close(values * strides.view(-1, 1, 1), pixels):
+            return GRID
+    return None
+
+
+def infer_unit(values: Tensor, strides: Tensor | None) -> str | None:
+    """Return the unit that the sizes of `values` (layers, per layer, 2) imply, or None if it is ambiguous."""
+    layer_count, per_layer, _ = values.shape
+    if per_layer > 1 and values.equal(make_placeholders(layer_count, per_layer)):  # never divided by the strides
+        return PIXELS
+    if strides is None:
+        strides = get_default_strides(layer_count)
+    longest_side = float((values.nan_to_num(posinf=0) * strides.view(-1, 1, 1)).max())
+    cell_count = longest_side / max(float(strides.max()), 32)
+    if cell_count > _MAX_PLAUSIBLE_CELLS:
+        return PIXELS
+    if cell_count <= _MAX_USUAL_CELLS or values.min() < 1:
+        return GRID
+    return None
