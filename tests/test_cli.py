@@ -73,6 +73,20 @@ def test_fit_writes_the_anchors_that_it_scored(tmp_path, run, low, high):
     run("check", data, "--model", model)
 
 
+@pytest.mark.parametrize("is_kept", [False, True])
+def test_integers_applies_to_the_written_file(tmp_path, run, is_kept):
+    data = write_dataset(tmp_path, generate_sizes(100, low=3, high=30))
+    model = write_file(tmp_path / "model.yaml", "anchors: [[300, 300, 400, 400]]")
+    if is_kept:
+        run("fit", data, "--model", model, "--write")
+        assert "." in model.read_text()
+    printed = yaml.safe_load(run("fit", data, "--model", model, "--write", "--integers").out)
+    assert yaml.safe_load(model.read_text()) == printed
+    assert "." not in model.read_text()
+    run("show", write_file(tmp_path / "source.yaml", "anchors: [[0.2, 7.6]]"), "--write", model, "--integers")
+    assert model.read_text() == "anchors: [[1,8]]"
+
+
 def test_fit_keeps_the_layer_order_and_is_idempotent(tmp_path, run):
     data = write_dataset(tmp_path, [[10, 10], [100, 100]])
     model = write_file(tmp_path / "model.yaml", "anchors: [[300, 300], [5, 5]]")

@@ -136,8 +136,8 @@ def run_fit(args: Namespace, read_labels: LabelReader) -> int:
     # Assumed strides appear only in the formats that require strides.
     has_strides = not problem.are_strides_assumed or args.format in FORMATS_WITH_STRIDES
     text = _format_model(args, fitted if has_strides else replace(fitted, strides=None), scores | {"boxes": len(boxes)})
-    if args.write and not is_kept:
-        _write_model(args.model, fitted, args.strides)
+    if args.write and (args.integers or not is_kept):
+        _write_model(args, args.model, fitted)
     elif args.format in (None, "yaml") and not fitted.darknet:
         _warn_of_grid_unit_order(fitted)
     print(text)
@@ -156,7 +156,7 @@ def run_show(args: Namespace) -> int:
     flags = {name: getattr(model, name) for name in ("placeholders", "stale_yaml", "loss_disagrees")}
     text = _format_model(args, model, flags)
     if args.write:
-        _write_model(args.write, model, args.strides)
+        _write_model(args, args.write, model)
     print(text)
     return 0
 
@@ -338,19 +338,19 @@ def _format_model(args: Namespace, model: ModelAnchors, json_keys: dict[str, Any
     name = args.format or ("darknet" if model.darknet else "yaml")
     text = format_anchors(model, name, img_size=args.img_size, cells=args.cells, integers=args.integers)
     if args.integers:
-        logger.info(round_anchors(model).cost + (". The model file keeps the fractions" if args.write else ""))
+        logger.info(round_anchors(model).cost)
     return json.dumps(json.loads(text) | json_keys) if name == "json" else text
 
 
-def _write_model(path: str, model: ModelAnchors, strides: list[float] | None) -> None:
-    write_anchors(path, model, strides=strides)
+def _write_model(args: Namespace, path: str, model: ModelAnchors) -> None:
+    write_anchors(path, model.round_to_integers() if args.integers else model, strides=args.strides)
     logger.info(f"Wrote the anchors to {path}")
     written = read_anchors(path)
     if written.darknet:
         return
     option = format_command(["--cfg", path])
     logger.info(f"Train with `{option}`: with --weights alone, the trainer keeps the checkpoint's anchors")
-    written = written if written.strides is not None else written.apply_strides(strides)
+    written = written if written.strides is not None else written.apply_strides(args.strides)
     if not written.as_built().anchors.equal(written.anchors):
         logger.warning("trainers will reverse these layers, since the finest has a larger mean area than the coarsest")
     _warn_of_grid_unit_order(written.as_built())

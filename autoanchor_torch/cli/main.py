@@ -227,7 +227,7 @@ def _add_output(parser: argparse.ArgumentParser, *formats: str) -> None:
 def _add_anchor_formats(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--format", choices=ANCHOR_FORMATS, help="(default: yaml, or darknet for a darknet cfg)")
     units = parser.add_mutually_exclusive_group()
-    units.add_argument("--integers", action="store_true", help="round to integer pixels, and log the error")
+    units.add_argument("--integers", action="store_true", help="print and write integer pixels, and log the error")
     units.add_argument(
         "--cells", type=float, metavar="STRIDE", help="print grid cells of this stride, as YOLOv2 requires"
     )

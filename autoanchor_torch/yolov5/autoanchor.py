@@ -84,11 +84,10 @@ def check_anchors(
     if scales is None and run.is_multi_scale:
         scales = _MULTI_SCALE_FACTORS
 
-    head = Head(model)
+    # Checkpoints contain the EMA model. If that was restored, its anchors would lag by thousands of steps.
+    head = Head(model, copies=[] if run.ema_model is None else [run.ema_model])
     restored = head.get_restored_anchors()
-    original = ModelAnchors(
-        head.get_anchors() if restored is None else restored, head.strides, hyp=getattr(model, "hyp", {})
-    )
+    original = ModelAnchors(head.get_anchors() if restored is None else restored, head.strides, hyp=head.hyp)
     problem = build_problem(
         dataset,
         original,
@@ -108,7 +107,6 @@ def check_anchors(
             raise ValueError("model has placeholder anchors, and dataset has no labels to fit anchors to")
         logger.warning("dataset has no labels, so the anchors are not checked")
         _repair_head(head, restored)
-        _update_ema(head, run.ema_model)
         _log_anchors("In effect", original.anchors, head.strides)
         return
     if run.is_evolving:  # the trainer itself adds `anchors:` to the hyperparameters, so there is no key to delete
@@ -123,7 +121,6 @@ def check_anchors(
         _repair_head(head, restored)
     else:
         head.set_anchors(refitted.anchors)
-    _update_ema(head, run.ema_model)
 
     with _warn_on_error("no advice on the labels"):
         _log_advice(current if refitted is None else FitMetrics(refitted), needs_refit)
@@ -250,14 +247,6 @@ def _repair_head(head: Head, restored: Tensor | None) -> None:
         )
 
 
-def _update_ema(head: Head, ema_model: nn.Module | None) -> None:
-    """Copy the anchors to the EMA model, which checkpoints contain: if restored, it would lag by thousands of steps."""
-    if ema_model is not None:
-        ema_head, anchors = Head(ema_model), head.get_anchors()
-        if ema_head.get_anchors().shape == anchors.shape and not ema_head.get_anchors().equal(anchors):
-            ema_head.set_anchors(anchors)
-
-
 def _save_to_run_directory(run: TrainerRun, current: Evaluation, refitted: Evaluation | None) -> None:
     # The generations of --evolve share a directory, and the best one is known only at the end.
     if run.directory is None or run.is_evolving:
@@ -358,7 +347,7 @@ def check_anchor_order(m: Any) -> None:
         head = Head(m)
         if head.strides is not None and is_order_reversed(head.get_anchors(), head.strides):
             logger.info("Reversing anchor order")
-            head.set_anchors(head.get_anchors().flip(0))
+            head.set_anchors(head.get_anchors().flip(0), on_every_rank=True)
         return
     grid = getattr(m, "anchor_grid", None)
     buffers = [m.anchors, grid] if isinstance(grid, Tensor) else [m.anchors]
