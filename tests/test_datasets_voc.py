@@ -60,3 +60,9 @@ def test_load_boxes_warns_of_a_name_in_an_undeclared_encoding(tmp_path, caplog):
 def test_load_boxes_rejects_xml_entities(tmp_path):
     with pytest.raises(ValueError, match="entities"):
         load_boxes(write_file(tmp_path / "a.xml", '<!DOCTYPE a [<!ENTITY x "y">]><annotation/>'))
+
+
+def test_load_boxes_reads_equivalent_spellings_of_a_name_as_one_class(tmp_path):
+    for index, name in enumerate(["caf\xe9", "cafe\u0301", " caf\xe9\n"]):
+        write_file(tmp_path / f"{index}.xml", format_voc(name, (1, 1, 9, 9)))
+    assert load_boxes(tmp_path).names == {0: "caf\xe9"}

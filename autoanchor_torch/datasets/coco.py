@@ -167,7 +167,7 @@ def _number_classes(
 ) -> tuple[np.ndarray, dict[int, str]]:
     """Return each box's class, and the class names. An id that is not in `categories` is numbered after those."""
     class_by_id = {_normalize_id(category.get("id")): index for index, category in enumerate(categories)}
-    names = {index: str(category.get("name") or index) for index, category in enumerate(categories)}
+    names = {index: str(category.get("name") or index).strip() for index, category in enumerate(categories)}
     for code in np.flatnonzero(np.bincount(codes)):
         if ids[code] not in class_by_id:
             class_by_id[ids[code]] = len(names)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import unicodedata
 from array import array
 from contextlib import suppress
 from xml.etree import ElementTree
@@ -58,7 +59,8 @@ def read_voc(files: list[str], missing: list[Problem]) -> Annotations:
             except (KeyError, ValueError):
                 invalid_objects.append(Problem(path, row, "the object's <bndbox> is not four numbers"))
                 continue
-            name = element.findtext("{*}name", "").strip() or "unnamed"
+            # The name identifies the class, and macOS may write an accent as a separate character.
+            name = unicodedata.normalize("NFC", element.findtext("{*}name", "").strip()) or "unnamed"
             if name not in class_by_name and "\\udc" in name:
                 logger.warning(f"{path}: the name '{name[:60]}' is not in UTF-8, nor in the declared encoding")
             table.extend((*corners, class_by_name.setdefault(name, len(class_by_name)), index, row))
