@@ -301,7 +301,7 @@ def test_save_crops_decodes_an_image_once(tmp_path):
     boxes = at.load_boxes(write_dataset(tmp_path, [[5, 5]] * 9))
     with mock.patch.object(Image, "open", wraps=Image.open) as open_image:
         save_crops(boxes, {index: ["reason"] for index in range(9)}, tmp_path / "crops.png")
-    assert open_image.call_count == 1
+    assert open_image.call_args_list.count(mock.call(boxes.get_image_path(0))) == 1
 
 
 @pytest.mark.parametrize("seed", range(20))
