@@ -6,7 +6,8 @@ import os
 import re
 from pathlib import Path
 
-from .._io import MAX_DARKNET_BYTES, parse_sections, read_lines, read_text
+from .._darknet_syntax import parse_sections
+from .._io import MAX_DARKNET_BYTES, read_lines, read_text
 from .._logging import logger
 from .annotations import Annotations
 from .filesystem import format_windows_hint, normalize_path, resolve_path
