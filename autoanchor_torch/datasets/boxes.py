@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Union
@@ -11,18 +11,19 @@ from typing import Any, Union
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.data import Dataset
 
 from .._logging import logger
 from ..ops.validation import as_pixel_sizes, as_sizes, check_above
 from .annotations import Annotations, Problem, Yolov5Scan, check_majority_valid, warn_of_skipped
 from .in_memory import (
     TrainerLabels,
+    TrainerSelection,
     get_image_sizes,
     is_trainer_dataset,
     read_trainer_dataset,
     sample_indices,
 )
-from .torch_dataset import TrainerSelection, is_torch_dataset, read_torch_dataset
 
 InputSize = Union[float, Sequence[float]]
 """The network's input size in pixels: the long side, or (width, height)."""
@@ -181,8 +182,8 @@ def load_boxes(
         from .dispatch import read_labels  # PyYAML and msgspec would slow down every trainer's first call
 
         path = read_labels(path, split, data_format)
-    elif is_torch_dataset(path) and not is_trainer_dataset(path):
-        path = read_torch_dataset(path)
+    elif _is_torch_dataset(path):
+        path = _read_torch_dataset(path)
     if isinstance(path, Annotations):  # the command line reads them while torch is imported
         boxes = _convert_annotations(path, img_size, stretch)
     elif is_trainer_dataset(path):
@@ -217,8 +218,8 @@ def as_boxes(value: Any, img_size: InputSize | None = None, *, allow_empty: bool
     """
     input_size = _DEFAULT_INPUT_SIZE if img_size is None else img_size
     check_input_size(input_size, "img_size")
-    if is_torch_dataset(value) and not is_trainer_dataset(value):
-        value = read_torch_dataset(value)
+    if _is_torch_dataset(value):
+        value = _read_torch_dataset(value)
     if isinstance(value, Boxes):
         boxes = value if img_size is None else _rescale_boxes(value, img_size)
     elif is_trainer_dataset(value):
@@ -249,6 +250,23 @@ def check_input_size(size: InputSize, name: str) -> None:
         raise ValueError(f"{name} must be a number or (width, height), got {size!r}")
     for side in np.ravel(size).tolist():
         check_above(side, name, 0)
+
+
+def _is_torch_dataset(value: Any) -> bool:
+    """Return whether `value` is a `Dataset`, or has its methods, and is not a trainer's, a container or an array."""
+    if is_trainer_dataset(value):
+        return False
+    if isinstance(value, Dataset):
+        return True
+    if isinstance(value, (Sequence, Mapping)) or hasattr(value, "__array__"):
+        return False
+    return hasattr(value, "__getitem__") and hasattr(value, "__len__")
+
+
+def _read_torch_dataset(dataset: Any) -> Annotations | TrainerSelection:
+    from .torch_dataset import read_torch_dataset  # the import would slow down every trainer's first call
+
+    return read_torch_dataset(dataset)
 
 
 def _create_type_error(value: Any, requirement: str) -> TypeError:

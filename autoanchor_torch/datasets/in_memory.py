@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import compress
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -63,6 +64,12 @@ class TrainerLabels:
     def get_image_path(self, image: int) -> str | None:
         path = "" if self.image_paths is None else str(self.image_paths[image])
         return path if os.path.isfile(path) else None
+
+
+class TrainerSelection(SimpleNamespace):
+    """The images that a composition selects from trainers' datasets, with the attributes of such a dataset."""
+
+    source_dataset: Any  # the trainer's dataset of the first image
 
 
 def is_trainer_dataset(dataset: Any) -> bool:

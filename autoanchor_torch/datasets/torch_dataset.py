@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any, NamedTuple, Union
 
 import numpy as np
@@ -14,6 +13,7 @@ from torch.utils import data
 from .._logging import track_progress
 from .annotations import Annotations, check_crowd_count, check_majority_valid, clip_boxes_to_images, warn_of_skipped
 from .in_memory import (
+    TrainerSelection,
     concatenate_labels,
     get_image_paths,
     get_image_sizes,
@@ -27,18 +27,6 @@ _ITEM_LAYOUT = (
     'Return items as (image, {"boxes": (K, 4) xyxy in pixels, "labels": (K,) integers}). Wrap a torchvision dataset '
     "with torchvision.datasets.wrap_dataset_for_transforms_v2, or pass the path of the annotations to load_boxes"
 )
-
-
-@dataclass
-class TrainerSelection:
-    """The images that a composition selects from trainers' datasets, with the attributes of such a dataset."""
-
-    source_dataset: Any  # the trainer's dataset of the first image
-    labels: list[Any]
-    shapes: list[Any]
-    segments: list[Any] | None
-    label_files: list[Any] | None
-    im_files: list[Any] | None
 
 
 class _TrainerImage(NamedTuple):
@@ -77,15 +65,6 @@ class _TrainerImages(data.IterableDataset):
 
     def __iter__(self) -> Iterator[_TrainerImage]:
         return map(self.__getitem__, range(len(self)))
-
-
-def is_torch_dataset(value: Any) -> bool:
-    """Return whether `value` is a `Dataset`, or has its methods without being a built-in container or an array."""
-    if isinstance(value, data.Dataset):
-        return True
-    if isinstance(value, (Sequence, Mapping)) or hasattr(value, "__array__"):
-        return False
-    return hasattr(value, "__getitem__") and hasattr(value, "__len__")
 
 
 def read_torch_dataset(dataset: Any) -> Annotations | TrainerSelection:
