@@ -77,12 +77,12 @@ class Trainer:
         env = {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, path)), "YOLOV5_CONFIG_DIR": str(self.directory)}
         return run_python(*launcher, "-m", "benchmarks.offline", *args, cwd=self.directory, env=env, status=status)
 
-    def assert_trained_on_refit(self, output, has_plot=True):
+    def assert_trained_on_refit(self, output, has_plot=True, scales=None):
         assert output.count("AutoAnchor: Done. The model has the new anchors") == 1
         logged = yaml.safe_load(re.search(r"anchors:(\n  - .*)+", output)[0])["anchors"]
         wh = at.load_boxes(self.data, 128).wh
-        expected = at.fit_by_layer(wh, (8, 16, 32), img_size=128, hyp=self.hyp)
-        assert score_with_oracle(wh, logged).fitness == pytest.approx(float(expected.fitness), abs=0.01)
+        expected = at.fit_by_layer(wh, (8, 16, 32), img_size=128, hyp=self.hyp, scales=scales).anchors
+        assert score_with_oracle(wh, logged).fitness == pytest.approx(score_with_oracle(wh, expected).fitness, abs=0.01)
         checkpoint = next(self.directory.glob("runs/**/last.pt"))
         saved, run_directory = at.read_anchors(checkpoint), checkpoint.parents[1]
         torch.testing.assert_close(saved.anchors.flatten(1), torch.tensor(logged).float(), rtol=0.005, atol=0)
@@ -102,6 +102,14 @@ class Trainer:
         assert "RuntimeError: the model is about to train on placeholder anchors" in output
 
 
+def format_polygons(rows):
+    """Return the label file that has each YOLO box of `rows` as a polygon."""
+    corners = (-1, -1), (1, -1), (1, 1), (-1, 1)
+    return "\n".join(
+        f"{c:.0f} " + " ".join(f"{x + i * w / 2:.5f} {y + j * h / 2:.5f}" for i, j in corners) for c, x, y, w, h in rows
+    )
+
+
 def parametrize_sources(sources):
     return pytest.mark.parametrize("source", sources, ids=lambda source: source.name)
 
@@ -119,10 +127,10 @@ def test_run_trains_on_refitted_anchors(source, tmp_path, device):
 
 
 @parametrize_sources([OLD])
-def test_patch_trains_on_refitted_anchors(source, tmp_path):
+def test_patch_trains_on_anchors_refitted_for_multi_scale(source, tmp_path):
     trainer = Trainer(source, tmp_path)
     write_file(tmp_path / "job.py", PATCH_SCRIPT)
-    trainer.assert_trained_on_refit(trainer.run("job", *trainer.get_flags()))
+    trainer.assert_trained_on_refit(trainer.run("job", *trainer.get_flags(), "--multi-scale"), scales=(0.5, 1.5))
 
 
 @parametrize_sources([YOLOV7, *CLONES])
@@ -138,13 +146,7 @@ def test_run_with_force_refits_a_segmentation_model_under_torchrun(source, tmp_p
     trainer = Trainer(source, tmp_path)
     write_file(trainer.model, MODEL.replace("Detect, [nc, anchors]", "Segment, [nc, anchors, 4, 8]"))
     for path in tmp_path.glob("data/labels/*/*.txt"):
-        rows = [list(map(float, line.split())) for line in path.read_text().splitlines()]
-        corners = (-1, -1), (1, -1), (1, 1), (-1, 1)
-        polygons = [
-            f"{c:.0f} " + " ".join(f"{x + i * w / 2:.5f} {y + j * h / 2:.5f}" for i, j in corners)
-            for c, x, y, w, h in rows
-        ]
-        write_file(path, "\n".join(polygons))
+        write_file(path, format_polygons(np.loadtxt(path, ndmin=2)))
     # The trainers reject DDP without CUDA, so the rank variables are removed.
     job = "import os, runpy\nfor name in 'RANK', 'LOCAL_RANK': del os.environ[name]\n"
     write_file(tmp_path / "job.py", job + "runpy.run_module('autoanchor_torch', run_name='__main__', alter_sys=True)")
@@ -205,7 +207,20 @@ def test_training_bpr_matches_the_targets_of_the_real_loader(source, max_aspect,
         centres = sides / 2 + rng.random((40, 2)) * (1 - sides)
         rows = (f"0 {x:.5f} {y:.5f} {w:.5f} {h:.5f}\n" for x, y, w, h in np.hstack([centres, sides]))
         write_file(tmp_path / f"set/labels/{index}.txt", "".join(rows))
+    for index in range(40):
+        write_image(tmp_path / f"polygons/images/{index}.jpg", (192, 192))
+        sides = np.exp(rng.normal(-1.2, 0.25, (8, 2))).clip(max=0.9)
+        centres = sides / 2 + rng.random((8, 2)) * (1 - sides)
+        write_file(tmp_path / f"polygons/labels/{index}.txt", format_polygons(np.c_[np.zeros(8), centres, sides]))
     if source != YOLOV7:
         write_file(trainer.hyp, HYPERPARAMETERS.replace(", paste_in: 0", "").replace("loss_ota: 0,", ""))
-    output = trainer.run("tests.loader_probe", trainer.prefix, trainer.hyp, tmp_path / "set/images", 192, 300)
+    output = trainer.run(
+        "tests.loader_probe",
+        trainer.prefix,
+        trainer.hyp,
+        tmp_path / "set/images",
+        tmp_path / "polygons/images",
+        192,
+        300,
+    )
     assert f"probe passed, with an aspect limit of {max_aspect}" in output

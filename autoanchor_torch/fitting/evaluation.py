@@ -23,7 +23,6 @@ MAX_TRAINING_BPR_LOSS = 0.002
 
 _MAX_COUNTED_CLASS = 1 << 20
 _MAX_NAMED_CLASSES = 3
-_VALUE_NOISE = 0.002  # the difference in objective value between two seeds
 
 ClassCounts = dict[int, tuple[int, int]]
 """The matched and total boxes of some classes."""
@@ -181,14 +180,8 @@ class Evaluation:
         is_guarded = self.problem.is_by_layer and not current.failure
         return not is_guarded or self.training_bpr >= current.training_bpr - MAX_TRAINING_BPR_LOSS
 
-    def is_as_good_as(self, other: Evaluation) -> bool:
-        """Return whether these anchors have the recall of `other`, and nearly its objective value."""
-        return (
-            self.value >= other.value - _VALUE_NOISE
-            and self.training_bpr >= other.training_bpr
-            and self.bpr >= other.bpr
-            and self.resolved >= other.resolved
-        )
+    def has_recall_of(self, other: Evaluation) -> bool:
+        return self.bpr >= other.bpr and self.resolved >= other.resolved and self.training_bpr >= other.training_bpr
 
     def _reduce_resolving_layers(self, values: Tensor, short_sides: Tensor) -> Tensor:
         """Return the maximum (B,) of `values` (layers, B) on the layers that resolve boxes of `short_sides` (B,)."""

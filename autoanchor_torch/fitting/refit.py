@@ -199,7 +199,7 @@ def _evaluate_attempt(
             return ordered
     elif problem.is_by_layer:
         enlarged = enlarge_to_keep_order(anchors, problem.strides, problem.input_size * problem.max_factor)
-        if enlarged is not None and (ordered := evaluate_as_stored(enlarged)).is_as_good_as(evaluation):
+        if enlarged is not None and (ordered := evaluate_as_stored(enlarged)).has_recall_of(evaluation):
             return ordered
         return evaluation
     return evaluation if quantize else round_for_export(evaluation)
