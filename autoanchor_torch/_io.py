@@ -10,8 +10,6 @@ import stat
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Union
 
-from ._darknet_syntax import parse_sections as parse_sections
-
 if TYPE_CHECKING:
     import yaml
 

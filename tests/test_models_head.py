@@ -155,6 +155,13 @@ def test_set_anchors_restores_the_model_if_a_copy_cannot_be_written():
     assert model.yaml == make_detector().yaml
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_set_anchors_writes_a_scripted_model():
+    model = torch.jit.script(make_module(head=make_module(anchors=COCO / SCALE, stride=STRIDES)))
+    Head(model).set_anchors(NEW)
+    assert torch.equal(model.head.anchors, NEW / SCALE)
+
+
 def test_set_anchors_keeps_the_descending_order_of_a_list_without_strides():
     module = make_module(anchor_grid=COCO.flip(0).view(9, 2))
     stored = Head(module).as_stored(NEW.view(1, 9, 2))

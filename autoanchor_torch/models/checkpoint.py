@@ -93,9 +93,9 @@ def _load_model(archive: Archive, modules: list[dict[str, Any]]) -> Any:
         module = nn.Module()
         vars(module).update({name: archive.load_tensor(attributes[name]) for name in names & attributes.keys()})
         if isinstance(attributes.get("anchor_unit"), str):
-            module.anchor_unit = attributes["anchor_unit"]
+            vars(module)["anchor_unit"] = attributes["anchor_unit"]
         elif isinstance(attributes.get("anchor_grid"), list):  # yolov5's cache, which is not loaded
-            module.anchor_unit = GRID
+            vars(module)["anchor_unit"] = GRID
         return module
 
     model = load_module(modules[0] if modules else {}, _STRIDE_NAMES)

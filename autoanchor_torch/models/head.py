@@ -83,7 +83,8 @@ class Head:
         tensors = [tensor for head in heads for tensor in get_anchor_tensors(head).values()]
         self._shape = _get_layer_shape(tensors, self.strides, name)
         self._is_unsplit = self.strides is None and all(tensor.ndim == 2 for tensor in tensors)
-        self._config_owners = _find_config_owners(self._modules)
+        self._model_config_owners = _find_config_owners(self._modules)
+        self._config_owners = list(self._model_config_owners)
 
         own_storages = self._read_storages(heads[-1], self.strides)
         self._loss_storage = own_storages[0]
@@ -201,7 +202,7 @@ class Head:
         """Return the rows of `model.yaml` as pixels, or None if it has a count or rows of another shape."""
         layer_count, per_layer, _ = self._shape
         with suppress(LookupError, TypeError, ValueError, OverflowError):
-            rows = _find_config_owners(self._modules)[-1].yaml["anchors"]
+            rows = self._model_config_owners[-1].yaml["anchors"]
             if len(rows) == layer_count and all(len(row) == 2 * per_layer for row in rows):
                 sides = [float(side) for row in rows for side in row]
                 return torch.tensor(sides, dtype=torch.float32, device="cpu").view(self._shape)
@@ -309,7 +310,7 @@ def _find_config_owners(modules: list[Any]) -> list[Any]:
 
 
 def _is_finite_number(value: Any) -> bool:
-    return isinstance(value, numbers.Real) and not isinstance(value, bool) and abs(value) < math.inf
+    return isinstance(value, numbers.Real) and not isinstance(value, bool) and math.isfinite(value)
 
 
 def _get_area_change(anchors: Tensor) -> float:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -26,6 +27,24 @@ def iter_modules(model: Any) -> Iterator[Any]:
             yield from iter_modules(getattr(model, name))
 
 
+def _may_have_anchors(module: Any) -> bool:
+    """Return False if `module` has neither `anchors` nor `anchor_grid`, faster than a failing `nn.Module` lookup."""
+    if not _has_plain_attributes(type(module)):
+        return True
+    return any(
+        "anchors" in attributes or "anchor_grid" in attributes
+        for attributes in (module.__dict__, module._buffers, module._parameters)
+    )
+
+
+@lru_cache
+def _has_plain_attributes(module_type: type) -> bool:
+    """Return whether instances are modules whose anchors can only be instance attributes, buffers or parameters."""
+    if getattr(module_type, "__getattr__", None) is not nn.Module.__getattr__:
+        return False
+    return not hasattr(module_type, "anchors") and not hasattr(module_type, "anchor_grid")
+
+
 def find_dict(modules: Iterable[Any], name: str) -> dict[str, Any]:
     """Return the attribute `name` of the first of `modules` in which it is a dict, or an empty dict."""
     values = (getattr(module, "__dict__", {}).get(name) for module in modules)
@@ -34,7 +53,9 @@ def find_dict(modules: Iterable[Any], name: str) -> dict[str, Any]:
 
 def get_anchor_tensors(module: Any) -> dict[str, Tensor]:
     """Return `anchors` and then `anchor_grid` of `module` by name, where they are tensors."""
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
+    if not _may_have_anchors(module):
+        return tensors
     anchors = getattr(module, "anchors", None)
     if isinstance(anchors, Tensor) and _has_anchor_shape(anchors):
         tensors["anchors"] = anchors
