@@ -29,7 +29,8 @@ def iter_modules(model: Any) -> Iterator[Any]:
 
 def _may_have_anchors(module: Any) -> bool:
     """Return False if `module` has neither `anchors` nor `anchor_grid`, faster than a failing `nn.Module` lookup."""
-    if not _has_plain_attributes(type(module)):
+    module_type: type = type(module)
+    if not _has_plain_attributes(module_type):
         return True
     return any(
         "anchors" in attributes or "anchor_grid" in attributes
