@@ -36,6 +36,6 @@ def test_package_imports_follow_the_levels_without_a_cycle():
             assert target not in LEVELS or LEVELS[target] < LEVELS.get(source, 0), f"{module} imports {target}"
 
 
-@pytest.mark.parametrize("name", ["gpu", "interfaces", "peers", "quality", "reading", "refit", "speed"])
+@pytest.mark.parametrize("name", ["gpu", "hook", "interfaces", "peers", "quality", "reading", "refit", "speed"])
 def test_benchmark_modules_import_and_have_an_entry_point(name):
     assert callable(import_module(f"benchmarks.{name}").main)

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from torch.utils.data import ConcatDataset, Dataset, Subset
 
 import autoanchor_torch as at
 from benchmarks.common import make_detector
@@ -104,10 +105,53 @@ def test_patch_raises_without_a_trainer(monkeypatch, tmp_path):
         patch()
 
 
-def test_patch_keeps_the_original_for_a_dataset_without_labels(train, capsys):
+@pytest.mark.parametrize(
+    "dataset",
+    [
+        SimpleNamespace(db=[], shapes=[720, 1280]),
+        Subset([(torch.zeros(3, 8, 8), [torch.ones(2, 6), torch.zeros(2, 8, 8)], "a.jpg")], [0]),
+        Subset([(torch.zeros(3, 8, 8), torch.ones(2, 6), "a.jpg", None)], [0]),
+    ],
+    ids=["no items", "multi-task items", "collated labels"],
+)
+def test_patch_keeps_the_original_for_an_unreadable_dataset(train, capsys, dataset):
     at.patch()
-    assert train.alias(SimpleNamespace(db=[], shapes=[720, 1280])) == "stock"
+    assert train.alias(dataset) == "stock"
     assert "keeps its own kmean_anchors" in capsys.readouterr().out
+
+
+class TrainerDataset(SimpleNamespace, Dataset):
+    """Its items cannot be loaded: the patch must read `labels` and `shapes`."""
+
+    def __len__(self):
+        return len(self.labels)
+
+
+def make_thin_items():
+    corners = torch.from_numpy(THIN).float().repeat(1, 2) * torch.tensor([0, 0, 1, 1])
+    return Subset([(torch.zeros(1, 640, 640), {"boxes": corners})], [0])
+
+
+@pytest.mark.parametrize(
+    "convert",
+    [
+        lambda dataset: Subset(dataset, range(0, len(dataset), 2)),
+        lambda dataset: ConcatDataset([dataset, Subset(dataset, [1])]),
+        lambda dataset: make_thin_items(),
+        lambda dataset: at.load_boxes(dataset),
+        lambda dataset: THIN,
+    ],
+    ids=["Subset", "ConcatDataset", "items", "Boxes", "sizes"],
+)
+def test_patch_refits_every_dataset_that_check_anchors_reads(train, convert):
+    dataset = convert(TrainerDataset(**vars(make_dataset(THIN))))
+    patched, direct = make_detector(), make_detector()
+    at.patch()
+    train.check_anchors(dataset, patched, thr=4.0, imgsz=640)
+    at.check_anchors(dataset, direct)
+    assert torch.equal(get_pixel_anchors(patched), get_pixel_anchors(direct))
+    assert score_with_oracle(THIN, get_pixel_anchors(patched)).bpr == 1
+    assert train.alias(dataset, n=3).shape == (3, 2)
 
 
 def test_patch_does_not_import_torch(trainer):

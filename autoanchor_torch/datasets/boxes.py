@@ -228,7 +228,7 @@ def as_boxes(value: Any, img_size: InputSize | None = None, *, allow_empty: bool
         _log_skipped_count(len(boxes._origin.invalid), len(boxes), "labels with a NaN, infinite, negative or zero side")
     elif isinstance(value, Annotations):
         boxes = _convert_annotations(value, input_size, stretch=False)
-    elif isinstance(value, (Tensor, np.ndarray, list, tuple)) or hasattr(value, "wh"):
+    elif _has_sizes(value):
         boxes = _convert_sizes(value, input_size, name)
     elif isinstance(value, (str, os.PathLike)):
         boxes = load_boxes(value, input_size)
@@ -237,6 +237,15 @@ def as_boxes(value: Any, img_size: InputSize | None = None, *, allow_empty: bool
     if not len(boxes) and not allow_empty:
         raise ValueError("the dataset has no labels" if boxes._origin else f"{name} contains no valid boxes")
     return boxes
+
+
+def is_readable(value: Any) -> bool:
+    """Return whether `as_boxes` supports the type of `value` and, for a torch dataset, the layout of its items."""
+    if _is_torch_dataset(value):
+        from .torch_dataset import has_readable_items
+
+        return has_readable_items(value)
+    return is_trainer_dataset(value) or _has_sizes(value) or isinstance(value, (Annotations, str, os.PathLike))
 
 
 def as_width_and_height(size: InputSize) -> tuple[float, float]:
@@ -250,6 +259,10 @@ def check_input_size(size: InputSize, name: str) -> None:
         raise ValueError(f"{name} must be a number or (width, height), got {size!r}")
     for side in np.ravel(size).tolist():
         check_above(side, name, 0)
+
+
+def _has_sizes(value: Any) -> bool:
+    return isinstance(value, (Tensor, np.ndarray, list, tuple)) or hasattr(value, "wh")
 
 
 def _is_torch_dataset(value: Any) -> bool:

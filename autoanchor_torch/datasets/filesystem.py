@@ -37,7 +37,8 @@ def walk_directory(root: str) -> FileTree:
                 if entry.is_file() or not os.path.isdir(entry):
                     names.append(entry.name)
                 else:
-                    target = os.path.realpath(entry) if entry.is_symlink() else os.path.join(real_path, entry.name)
+                    may_be_link = os.name == "nt" or entry.is_symlink()  # which is False for a junction
+                    target = os.path.realpath(entry) if may_be_link else os.path.join(real_path, entry.name)
                     pending.append((entry.path, target, (*ancestors, real_path)))
         names.sort()
     return dict(sorted(tree.items()))

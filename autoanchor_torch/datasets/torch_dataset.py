@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from itertools import islice
 from typing import Any, NamedTuple, Union
 
 import numpy as np
@@ -23,6 +24,7 @@ from .in_memory import (
 from .torch_items import BACKGROUND, Sample, as_mapping, convert_item, is_complete_item
 
 _COMPOSITIONS = data.ConcatDataset, data.ChainDataset, getattr(data, "StackDataset", ())  # the last is new in torch 2.1
+_ITEM_ERRORS = TypeError, ValueError, RuntimeError
 _ITEM_LAYOUT = (
     'Return items as (image, {"boxes": (K, 4) xyxy in pixels, "labels": (K,) integers}). Wrap a torchvision dataset '
     "with torchvision.datasets.wrap_dataset_for_transforms_v2, or pass the path of the annotations to load_boxes"
@@ -76,6 +78,17 @@ def read_torch_dataset(dataset: Any) -> Annotations | TrainerSelection:
     return _merge_samples([image if isinstance(image, Sample) else _convert_trainer_image(image) for image in images])
 
 
+def has_readable_items(dataset: Any) -> bool:
+    """Return whether `read_torch_dataset` finds boxes or a background in the first item, the only one it loads."""
+    items, _ = _iterate_items(_replace_trainer_datasets(dataset))
+    for item in islice(items, 1):
+        try:
+            _split_item(item)
+        except _ITEM_ERRORS:
+            return False
+    return True
+
+
 def _replace_trainer_datasets(dataset: Any) -> Any:
     """Return `dataset` with `_TrainerImages` for each trainer's dataset in it. Compositions are copied, not changed."""
     if is_trainer_dataset(dataset):
@@ -92,18 +105,23 @@ def _replace_trainer_datasets(dataset: Any) -> Any:
     return dataset
 
 
-def _load_images(dataset: Any) -> list[_Image]:
+def _iterate_items(dataset: Any) -> tuple[Iterable[Any], int | None]:
+    """Return the items of `dataset`, loaded lazily, and their count if it is known."""
     count = None
     with suppress(TypeError, NotImplementedError):  # a ChainDataset has `__len__` even if its parts do not
         count = len(dataset)
-    items = dataset
-    if count is not None and not isinstance(dataset, data.IterableDataset):
-        items = map(dataset.__getitem__, range(count))
+    if count is None or isinstance(dataset, data.IterableDataset):
+        return dataset, count
+    return map(dataset.__getitem__, range(count)), count
+
+
+def _load_images(dataset: Any) -> list[_Image]:
+    items, count = _iterate_items(dataset)
     images: list[_Image] = []
     for index, item in enumerate(track_progress(items, "Reading the dataset", " images", count)):
         try:
             images += _split_item(item)
-        except (TypeError, ValueError, RuntimeError) as error:
+        except _ITEM_ERRORS as error:
             raise ValueError(f"dataset[{index}]: {error}. {_ITEM_LAYOUT}") from error
     return images
 

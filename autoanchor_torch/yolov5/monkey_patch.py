@@ -228,7 +228,7 @@ class _Patcher:
 
     def _build_replacement(self, name: str, original: Callable[..., Any]) -> Callable[..., Any]:
         # Deferred, because a script may set environment variables before it imports torch.
-        from ..datasets.in_memory import is_trainer_dataset
+        from ..datasets.boxes import is_readable
         from . import autoanchor
 
         # One wrapper per original, so that `unpatch` does not replace a user's own import of this package's function.
@@ -237,8 +237,11 @@ class _Patcher:
         def call_replacement(*args: Any, **kwargs: Any) -> Any:
             self.was_called = True
             dataset = args[0] if args else kwargs.get("dataset", kwargs.get("path"))
-            if not (dataset is None or isinstance(dataset, (str, os.PathLike)) or is_trainer_dataset(dataset)):
-                logger.warning(f"this trainer keeps its own {name}: the dataset has no `shapes` and `labels`")
+            if dataset is not None and not is_readable(dataset):
+                logger.warning(
+                    f"this trainer keeps its own {name}: the dataset has no `shapes` and `labels`, and no items with "
+                    "boxes in a supported layout"
+                )
                 return original(*args, **kwargs)
             options = {key: value for key, value in self.options.items() if name == "check_anchors" or key == "device"}
             return getattr(autoanchor, name)(*args, **{**options, **kwargs})
