@@ -43,7 +43,8 @@ def convert_item(item: Any) -> Sample:
     fields = list(_walk_fields(children))
     boxes = _find_boxes(children, fields) or _find_unnamed_boxes(fields)
     if boxes is None:
-        if any(map(_is_empty_target, children.values())):
+        # A None later in a tuple is metadata, such as the `shapes` of a yolov5 mosaic.
+        if any(_is_empty_target(value) for key, value in children.items() if key == 1 or isinstance(key, str)):
             return BACKGROUND
         found = [field.key if isinstance(field.key, str) else type(field.value).__name__ for field in fields[:10]]
         raise ValueError(f'the item has no BoundingBoxes and no "boxes", only {found}')
