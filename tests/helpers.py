@@ -8,6 +8,7 @@ from statistics import fmean
 from types import SimpleNamespace
 
 import numpy as np
+import pytest
 import torch
 from PIL import Image
 
@@ -73,6 +74,17 @@ def write_file(path, content=""):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_bytes(content if isinstance(content, bytes) else content.encode())
     return path
+
+
+def create_symlink(target, link):
+    """Like `os.symlink`, but skips the test if that is unavailable, as on Windows without Developer Mode."""
+    try:
+        link.symlink_to(target, target_is_directory=target.is_dir())
+    except OSError as error:
+        if getattr(error, "winerror", None) is None:
+            raise
+    if not link.is_symlink():
+        pytest.skip("symbolic links cannot be created")
 
 
 def write_image(path, size=(640, 480), orientation=None):

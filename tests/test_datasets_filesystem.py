@@ -10,11 +10,11 @@ import pytest
 
 from autoanchor_torch.datasets.filesystem import MAX_DIRECTORY_DEPTH, MAX_PATHS_PER_DIRECTORY, walk_directory
 from tests.dataset_fixtures import ROWS
-from tests.helpers import ROOT, run_python, write_file, write_yolo
+from tests.helpers import ROOT, create_symlink, run_python, write_file, write_yolo
 
 
 def test_walk_directory_raises_for_a_link_loop(tmp_path):
-    (tmp_path / "again").symlink_to(tmp_path)
+    create_symlink(tmp_path, tmp_path / "again")
     with pytest.raises(ValueError, match="link loop"):
         walk_directory(str(tmp_path))
 
@@ -22,9 +22,9 @@ def test_walk_directory_raises_for_a_link_loop(tmp_path):
 def test_walk_directory_limits_the_paths_to_one_directory(tmp_path):
     target = write_file(tmp_path / "target/a.jpg").parent
     for index in range(MAX_PATHS_PER_DIRECTORY - 1):
-        (tmp_path / str(index)).symlink_to(target)
+        create_symlink(target, tmp_path / str(index))
     assert len(walk_directory(str(tmp_path))) == 1 + MAX_PATHS_PER_DIRECTORY
-    (tmp_path / "last").symlink_to(target)
+    create_symlink(target, tmp_path / "last")
     with pytest.raises(ValueError, match="limit"):
         walk_directory(str(tmp_path))
 

@@ -9,7 +9,7 @@ import pytest
 from autoanchor_torch import load_boxes
 from autoanchor_torch.datasets import yolo
 from tests.dataset_fixtures import ROWS, SIZES, assert_sizes, get_warnings
-from tests.helpers import write_file, write_image, write_yolo
+from tests.helpers import create_symlink, write_file, write_image, write_yolo
 
 FACE = [(-0.2, -0.15), (0.2, -0.15), (0, 0.05), (-0.15, 0.25), (0.15, 0.25)]
 SQUARE = [(-0.25, -0.25), (0.25, -0.25), (0.25, 0.25), (-0.25, 0.25)]
@@ -85,7 +85,7 @@ def test_load_boxes_reads_and_warns_of_labels_that_yolov5_would_not_find(tmp_pat
 
 def test_load_boxes_does_not_warn_of_a_standard_layout(tmp_path, caplog):
     write_yolo(tmp_path / "store", ROWS)
-    (tmp_path / "link").symlink_to(tmp_path / "store/images/train")
+    create_symlink(tmp_path / "store/images/train", tmp_path / "link")
     for path in tmp_path / "store", write_file(tmp_path / "d.yaml", "train: link"):
         assert_sizes(load_boxes(path), SIZES)
     assert not get_warnings(caplog)
@@ -126,10 +126,10 @@ def test_load_boxes_reports_list_entries_that_are_not_images(tmp_path):
 def test_load_boxes_reads_an_image_once_per_distinct_path(tmp_path):
     write_yolo(tmp_path, ROWS)
     write_file(tmp_path / "list.txt", "./images/train/0.jpg\n" * 2)
-    (tmp_path / "alias").symlink_to(tmp_path / "images/train")
+    create_symlink(tmp_path / "images/train", tmp_path / "alias")
     assert_sizes(load_boxes(write_file(tmp_path / "d.yaml", "train: [images/train, list.txt, images, alias]")), SIZES)
     for kind in "images", "labels":
-        (tmp_path / kind / "again").symlink_to(tmp_path / kind / "train")
+        create_symlink(tmp_path / kind / "train", tmp_path / kind / "again")
     assert_sizes(load_boxes(write_file(tmp_path / "d.yaml", "train: images")), SIZES * 2)
 
 

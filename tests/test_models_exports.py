@@ -13,7 +13,7 @@ from autoanchor_torch import read_anchors, write_anchors
 from autoanchor_torch.models.io import is_writable
 from benchmarks import hosts
 from benchmarks.common import make_detector
-from tests.helpers import ROOT, run_python, write_file
+from tests.helpers import ROOT, create_symlink, run_python, write_file
 from tests.models_export_cases import HAS_DYNAMO, HEIGHT, WIDTH, Case
 
 onnx = pytest.importorskip("onnx")
@@ -184,7 +184,7 @@ def test_read_anchors_reads_only_required_external_data_from_the_same_directory(
         read_anchors(directory / "a.onnx")
 
     outside = (directory / "constant0").rename(tmp_path / "outside")
-    (directory / "link").symlink_to(outside)
+    create_symlink(outside, directory / "link")
     for location in "constant0", "../outside", str(outside), "link":
         model.graph.initializer[0].external_data[0].value = location
         with pytest.raises(ValueError, match="must be a file in the same directory"):

@@ -11,7 +11,7 @@ import torch
 from autoanchor_torch import fit_anchors, fit_darknet, fit_model, format_anchors, read_anchors, write_anchors
 from autoanchor_torch.models.io import as_model
 from benchmarks.common import make_detector
-from tests.helpers import generate_sizes, run_python, write_file
+from tests.helpers import create_symlink, generate_sizes, run_python, write_file
 
 OLD_TEXT, NEW_TEXT = "anchors: [[100, 200], [300, 400]]\n", "anchors: [[1, 2], [3, 4]]\n"
 NEW = [[[1, 2]], [[3, 4]]]
@@ -175,7 +175,7 @@ def test_round_to_integers_rounds_what_is_written_to_a_cfg(tmp_path):
     assert path.read_text() == CFG.replace("10,20", "1,20")
 
 
-@pytest.mark.parametrize("make_link", [os.symlink, os.link])
+@pytest.mark.parametrize("make_link", [create_symlink, os.link])
 def test_write_anchors_keeps_links_and_mode(tmp_path, make_link):
     path, link = write_file(tmp_path / "model.yaml", OLD_TEXT), tmp_path / "link.yaml"
     path.chmod(0o640)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import io
 import math
 import os
 import re
@@ -15,6 +14,7 @@ from collections.abc import Sequence
 from .. import __version__
 from .._constants import ANCHOR_FORMATS, DATA_FORMATS, MIN_BOXES_FOR_CUDA, MIN_BPR
 from .._logging import escape_control_characters
+from .streams import configure_streams
 
 USAGE_ERROR, CRASH = 2, 3
 
@@ -30,9 +30,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         setattr(args, args.operand_name, args.operand)
     if args.command == "run":
         return _run_trainer(args)
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # escape what the terminal cannot encode
     try:
+        configure_streams([os.getcwd(), *map(str, vars(args).values())])
         status = _run_command(args)
         sys.stdout.flush()
     except BrokenPipeError:  # piped into `head`
