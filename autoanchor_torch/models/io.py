@@ -105,7 +105,7 @@ def _find_run_file(directory: FilePath) -> Path:
             return path
     raise FileNotFoundError(
         f"{directory} is a directory with none of {', '.join(_RUN_FILES)}: pass one run, such as runs/train/exp, or a "
-        f"file. For an exported directory: {CHECKPOINT_HINT}"
+        "file. For an export, pass the checkpoint that it was exported from"
     )
 
 
