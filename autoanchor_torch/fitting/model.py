@@ -153,8 +153,8 @@ def get_coco_model() -> ModelAnchors:
 def fit_by_layer(
     wh: Sizes,
     strides: ArrayLike,
-    *,
     per_layer: int = _DEFAULT_PER_LAYER,
+    *,
     thr: float | None = None,
     hyp: HypSource | None = None,
     img_size: InputSize | None = None,
