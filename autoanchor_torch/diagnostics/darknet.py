@@ -78,7 +78,7 @@ class DarknetReport:
         """Return what `autoanchor check --format json` prints."""
         boxes, heads = self.boxes, self.heads
         return {
-            **anchors_to_dict([heads.table[list(mask)] for mask in heads.masks], torch.tensor(heads.strides)),
+            **anchors_to_dict([heads.table[list(mask)] for mask in heads.masks], heads.table.new_tensor(heads.strides)),
             "mean_iou": round(self.mean_iou, 6),
             "refit_iou": round(self.refit_iou, 6),
             "boxes": len(boxes),
