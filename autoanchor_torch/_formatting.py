@@ -69,10 +69,20 @@ def format_pairs(layer: Tensor, digits: int = 6) -> str:
     return ", ".join(f"{width},{height}" for width, height in as_numbers(layer, digits))
 
 
-def format_yaml_block(anchors: Tensor, strides: Tensor | None = None, digits: int = 6) -> str:
-    """Return the `anchors:` block of a model file for `anchors` (layers, per layer, 2)."""
-    notes = [""] * len(anchors) if strides is None else [f"  # stride {stride:g}" for stride in strides.tolist()]
-    return "anchors:" + "".join(f"\n  - [{format_pairs(layer, digits)}]{note}" for layer, note in zip(anchors, notes))
+def format_yaml_block(
+    anchors: Tensor, strides: Tensor | None = None, digits: int = 6, notes: Sequence[str] = ()
+) -> str:
+    """Return the `anchors:` block of a model file for `anchors` (layers, per layer, 2).
+
+    With `strides`, each row has a comment with its stride and its entry of `notes`, if there are any.
+    """
+    rows = [f"  - [{format_pairs(layer, digits)}]" for layer in anchors]
+    if strides is not None:
+        width = max(map(len, rows)) if notes else 0
+        rows = [f"{row:{width}}  # stride {stride:g}" for row, stride in zip(rows, strides.tolist())]
+        if notes:
+            rows = [f"{row}: {note}" for row, note in zip(rows, notes)]
+    return "\n".join(["anchors:", *rows])
 
 
 def format_percent(fraction: float) -> str:

@@ -8,7 +8,7 @@ import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Sized
 from contextlib import contextmanager
-from typing import TypeVar
+from typing import Any, TypeVar
 
 PREFIX = "AutoAnchor: "
 LogWriter = Callable[[logging.LogRecord], None]
@@ -56,6 +56,17 @@ def redirect_log(writer: LogWriter) -> Iterator[None]:
         _handler.writer, logger.propagate = previous
 
 
+@contextmanager
+def raise_log_level(level: int) -> Iterator[None]:
+    """Discard the records below `level`."""
+    previous = logger.level
+    logger.setLevel(max(previous, level))
+    try:
+        yield
+    finally:
+        logger.setLevel(previous)
+
+
 def format_record(record: logging.LogRecord) -> str:
     """Return the message with its level above INFO, for a target that does not print levels."""
     level = f"{record.levelname}: " if record.levelno > logging.INFO else ""
@@ -67,13 +78,22 @@ def escape_control_characters(text: str) -> str:
     return re.sub("[\x00-\x09\x0b-\x1f\x7f-\x9f\udc80-\udcff]", lambda match: ascii(match[0])[1:-1], text)
 
 
+def _is_terminal(stream: Any) -> bool:
+    return hasattr(stream, "isatty") and stream.isatty()  # a stream may be None, or a trainer's own object
+
+
 def track_progress(items: Iterable[_Item], description: str, unit: str, total: float | None = None) -> Iterator[_Item]:
-    """Iterate over `items`, with a progress bar on stderr after the first second. `total` defaults to `len(items)`."""
-    remaining, deadline = iter(items), time.monotonic() + 1
+    """Iterate over `items`, with a progress bar after the first second if stderr is a terminal.
+
+    `total` defaults to `len(items)`.
+    """
+    remaining = iter(items)
+    deadline = time.monotonic() + 1
     for count, item in enumerate(remaining, 1):
         yield item
-        if time.monotonic() > deadline and logger.isEnabledFor(logging.INFO):
+        if time.monotonic() > deadline and logger.isEnabledFor(logging.INFO) and _is_terminal(sys.stderr):
             from tqdm import tqdm  # importing it takes as long as a fit
 
-            total = len(items) if isinstance(items, Sized) and total is None else total
+            if total is None and isinstance(items, Sized):
+                total = len(items)
             yield from tqdm(remaining, desc=PREFIX + description, unit=unit, initial=count, total=total, leave=False)

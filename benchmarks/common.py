@@ -14,7 +14,7 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 
-from autoanchor_torch.cli.commands import generate_street_scenes
+from autoanchor_torch.cli.demo import generate_street_scenes
 from autoanchor_torch.ops.layers import COCO_ANCHORS
 
 RESULTS = Path(__file__).parent / "results"

@@ -1,16 +1,13 @@
 import json
-import shlex
 from functools import partial
 from unittest import mock
 
 import numpy as np
 import pytest
-import torch
 import yaml
 
 import autoanchor_torch as at
 from autoanchor_torch._formatting import format_command
-from autoanchor_torch.ops.layers import COCO_ANCHORS
 from tests.helpers import (
     generate_matched_sizes,
     generate_sizes,
@@ -131,6 +128,8 @@ def test_sweep_prints_one_json_row_per_size_and_count(tmp_path, run):
         ("check data.yaml --thr 0.25", "--thr"),
         ("check data.yaml --model data.yaml", "no 'anchors:'"),
         ("fit data.yaml --write", "--model"),
+        ("fit data.yaml --output new.yaml", "--output needs --model"),
+        ("fit data.yaml --model data.yaml --output data.yaml", "same file"),
         ("fit data.yaml -n 0", "n must"),
         ("fit data.yaml -n 7 --layers 3", "multiple"),
         ("fit data.yaml --plot a.doc", "--plot"),
@@ -188,7 +187,7 @@ def test_fit_writes_anchors_that_pass_the_requested_min_bpr(tmp_path, run):
 
 
 def test_main_exits_with_3_after_a_crash(tmp_path, run, monkeypatch):
-    monkeypatch.setattr("autoanchor_torch.cli.commands.build_problem", mock.Mock(side_effect=MemoryError))
+    monkeypatch.setattr("autoanchor_torch.cli.inputs.build_problem", mock.Mock(side_effect=MemoryError))
     assert "MemoryError" in run("check", write_dataset(tmp_path, [[9, 9]]), status=3).err
 
 
@@ -267,18 +266,29 @@ def test_check_prints_the_verdict_first_and_at_most_25_lines_for_one_class(tmp_p
     )
     lines = run("check", write_dataset(tmp_path, wh), "--model", model, "--hyp", hyp).out.splitlines()
     assert "BPR is" in lines[0]
-    assert sum(line.startswith("- ") for line in lines) >= 5
+    assert sum(line.startswith("- ") for line in lines) >= 3
     assert len(lines) <= 25
 
 
-def test_check_suggests_a_command_that_repeats_its_settings(tmp_path, run):
-    data = write_dataset(tmp_path / "my data", [[300, 8]] * 9)
-    model = write_file(tmp_path / "m.yaml", at.format_anchors(torch.tensor(COCO_ANCHORS)))
-    options = "--model", model, "--img-size", "512x384", "--thr", 3, "--min-bpr", 0.9
-    command = run("check", data, *options, status=1).out.split("`")[1]
-    assert command.endswith("--write --img-size 512x384 --thr 3 --min-bpr 0.9")
-    run(*(word.strip("\"'") for word in shlex.split(command, posix=False)[1:]))
-    assert "autoanchor fit" not in run("check", data, *options).out
+def test_fit_output_writes_a_copy_even_if_the_anchors_are_kept(tmp_path, run):
+    data = write_dataset(tmp_path, generate_sizes(99))
+    text = f"anchors: 2  # evolve\n{HEAD}"
+    model = write_file(tmp_path / "model.yaml", text)
+    printed = yaml.safe_load(run("fit", data, "--model", model, "--output", tmp_path / "a.yaml").out)
+    assert model.read_text() == text
+    assert yaml.safe_load((tmp_path / "a.yaml").read_text()) == yaml.safe_load(text) | printed
+    run("fit", data, "--model", tmp_path / "a.yaml", "--output", tmp_path / "b.yaml")
+    assert (tmp_path / "b.yaml").read_text() == (tmp_path / "a.yaml").read_text()
+
+
+@pytest.mark.parametrize("command", ["check", "fit", "sweep"])
+def test_quiet_keeps_the_result_and_the_warnings(tmp_path, run, log, command):
+    data = write_dataset(tmp_path, generate_matched_sizes(50))
+    write_file(tmp_path / "labels/train/0.txt", (tmp_path / "labels/train/0.txt").read_text() * 2 + "0 .5 .5 0 0\n")
+    quiet = run(command, data, "--quiet").out
+    assert {record.levelname for record in log.records} == {"WARNING"}
+    assert run(command, data).out == quiet
+    assert "INFO" in log.text
 
 
 @pytest.mark.parametrize(

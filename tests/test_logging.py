@@ -1,14 +1,15 @@
 """Where the package's log records go, with and without a trainer."""
 
 import io
+import itertools
 import logging
 import sys
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 
 import pytest
 
 from autoanchor_torch import check_anchors
-from autoanchor_torch._logging import logger
+from autoanchor_torch._logging import logger, track_progress
 from benchmarks.common import make_detector
 from tests.helpers import generate_matched_sizes, make_dataset
 
@@ -119,3 +120,17 @@ def test_check_anchors_does_not_raise_if_the_stream_fails(emit_records, monkeypa
 def test_logger_escapes_control_characters(log):
     logger.info("class %s", "\x1b[2J")
     assert log.messages == ["AutoAnchor: class \\x1b[2J"]
+
+
+@pytest.mark.parametrize(
+    "is_terminal, level, expected",
+    [(True, logging.INFO, True), (False, logging.INFO, False), (True, logging.WARNING, False)],
+)
+def test_track_progress_draws_a_bar_only_on_a_terminal(monkeypatch, log, is_terminal, level, expected):
+    stream = io.StringIO()
+    stream.isatty = lambda: is_terminal
+    log.set_level(level, "autoanchor_torch")
+    monkeypatch.setattr(sys, "stderr", stream)
+    monkeypatch.setattr("autoanchor_torch._logging.time", SimpleNamespace(monotonic=itertools.count().__next__))
+    assert list(track_progress(range(9), "Counting", " items")) == list(range(9))
+    assert ("Counting" in stream.getvalue()) == expected

@@ -2,7 +2,6 @@
 
 import json
 import re
-import shlex
 from collections import Counter
 from types import SimpleNamespace
 
@@ -13,11 +12,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import autoanchor_torch as at
-from autoanchor_torch.diagnostics.advice import Finding, list_findings
+from autoanchor_torch.diagnostics.verdict import Finding
 from autoanchor_torch.fitting.hyperparameters import get_dataset_hyp, resolve_hyp
 from autoanchor_torch.ops.layers import COCO_ANCHORS
 from benchmarks.common import make_detector
-from tests.helpers import generate_matched_sizes, generate_sizes, make_dataset, score_pair, write_file
+from tests.helpers import generate_matched_sizes, generate_sizes, make_dataset, score_pair, write_file, write_yolo
 from tests.report_fixtures import build_scattered_dataset, write_dataset
 
 COCO = torch.tensor(COCO_ANCHORS).float()
@@ -179,21 +178,6 @@ def test_check_fit_warns_of_boxes_at_another_size_than_the_model(log):
     assert "loaded at 320 px" in log.text
 
 
-def test_advised_refit_raises_training_bpr_and_is_not_advised_again(tmp_path, run):
-    data = write_dataset(tmp_path / "my data", generate_sizes(15, low=30, high=45))
-    model, hyp = (
-        write_file(tmp_path / "model.yaml", "anchors: [[36,36], [40,40], [44,44]]"),
-        write_file(tmp_path / "h.yaml", "scale: 0.9"),
-    )
-    words = "check", data, "--model", model, "--hyp", hyp, "--format", "json"
-    before = json.loads(run(*words).out)
-    run(*shlex.split(re.search("`autoanchor (fit.*)`", "\n".join(before["advice"]))[1]))
-    assert before["training_bpr"] < 0.9
-    after = json.loads(run(*words).out)
-    assert after["training_bpr"] > 0.98
-    assert "autoanchor fit" not in str(after["advice"])
-
-
 @pytest.mark.parametrize(
     "text, expected",
     [
@@ -255,7 +239,7 @@ def test_check_takes_defaults_from_a_checkpoint(tmp_path, run):
 def test_repr_equals_the_output_of_the_command(tmp_path, run):
     data = write_dataset(tmp_path, generate_matched_sizes(40))
     boxes = at.load_boxes(data)
-    assert repr(at.check_fit(boxes, COCO)) + "\n" == run("check", data).out
+    assert repr(at.check_fit(boxes, COCO)) == run("check", data).out.partition("\n\nNext, ")[0]
     assert at.format_anchors(at.fit_model(boxes).anchors, strides=(8, 16, 32)) in repr(at.fit_model(boxes))
 
 
@@ -357,48 +341,11 @@ def test_advice_reports_over_1_percent_collisions_except_for_ota(pairs, hyp, exp
 
 
 @pytest.mark.parametrize(
-    "row, hyp, expected",
-    [
-        ((1, 110, 110), {}, True),
-        ((2, 110, 110), {}, False),  # the best match of 0.1%
-        ((199, 40, 40), {}, True),
-        ((201, 40, 40), {}, False),  # it matches over 10%
-        ((1, 400, 400), {}, False),  # no other layer matches this label
-        ((1, 110, 110), {"loss_ota": 1}, False),
-    ],
-)
-def test_advice_reports_an_unused_layer_except_for_ota(row, hyp, expected):
-    report = build_report([(2000 - row[0], 20, 20), row], [[[35, 35]], [[120, 120]]], hyp={"scale": 0.5, **hyp})
-    assert has_advice(report, "head without") == expected
-
-
-@pytest.mark.parametrize(
     "fine, coarse, expected", [(128, 16, [[], []]), (129, 16, [[[129, 129]], []]), (128, 15, [[], [[15, 15]]])]
 )
 def test_far_anchors_are_outside_1_to_16_strides(fine, coarse, expected):
     report = build_report([(9, 40, 40)], [[[fine, fine]], [[coarse, coarse]]], strides=(8, 16))
     assert [layer["far_anchors"] for layer in report.to_dict()["layers"]] == expected
-
-
-def test_advice_names_a_far_anchor_that_a_refit_would_move():
-    report = at.check_fit(generate_sizes(99, low=5, high=12), [[[5, 5]], [[20, 20]], [[6, 7]]], strides=(8, 16, 32))
-    assert has_advice(report, "6,7 on stride 32")
-    assert not any("6,7" in finding.message for finding in list_findings(report, remedy=None))
-
-
-@pytest.mark.parametrize("low, high, n", [(2.5, 6, 9), (200, 600, 9), (3, 600, 9), (3, 600, 3)])
-def test_advice_never_suggests_refitting_a_default_fit(low, high, n):
-    wh, hyp = generate_sizes(300, low=low, high=high), {"scale": 0.9}
-    anchors = at.fit_model(wh, n=n, layers=3, hyp=hyp).anchors
-    assert not has_advice(at.check_fit(wh, anchors, hyp=hyp), "autoanchor fit")
-
-
-@pytest.mark.parametrize("middle_side, expected", [(32, False), (31, True)])
-def test_advice_suggests_a_refit_for_unmatched_targets_unless_the_anchors_may_be_one(middle_side, expected):
-    anchors = [[[30, 30]], [[middle_side, 40]], [[64, 64]]]
-    report = at.check_fit([[30, 30]], anchors, hyp={"scale": 0.9})
-    assert has_advice(report, "after augmentation")
-    assert has_advice(report, "autoanchor fit") == expected
 
 
 def test_check_fit_accepts_an_array_as_img_size_and_copies_its_input():
@@ -414,13 +361,13 @@ def test_check_fit_accepts_an_array_as_img_size_and_copies_its_input():
 def test_advice_runs_no_search_in_a_passing_check_anchors_or_for_resolved_labels(monkeypatch, log):
     monkeypatch.setattr("autoanchor_torch.fitting.refit.run_search", None)
     at.check_anchors(make_dataset([[200, 10]] * 20), make_detector([[[9, 9]], [[40, 40]], [[200, 10]]]))
-    assert re.search("Only 0% of the labels.*force=True", log.text)
-    assert has_advice(at.check_fit(generate_sizes(99, low=3.5, high=30), COCO * 0.99), "autoanchor fit")
+    assert "Only 0% of the labels" in log.text
+    assert at.check_fit(generate_sizes(99, low=3.5, high=30), COCO).hint is None
 
 
-def test_advice_keeps_the_finest_layer_if_a_smaller_size_is_recommended():
-    assert has_advice(build_report([(100, 200, 200)]), "head without")
-    assert not has_advice(build_report([(100, 200, 200)], native_size=200), "head without")
+def test_hint_states_the_gain_of_a_refit():
+    report = at.check_fit([[200, 10]] * 20, [[[9, 9]] * 3, [[40, 40]] * 3, [[200, 10]] * 3])
+    assert re.fullmatch("Only 0% .* about 100%.", report.hint)
 
 
 def test_advice_verdict_names_the_bpr_threshold_that_is_missed():
@@ -431,6 +378,61 @@ def test_to_text_has_at_most_25_lines_for_one_class_with_every_finding(monkeypat
     findings = [Finding("code", 0, f"finding {index}") for index in range(11)]
     monkeypatch.setattr("autoanchor_torch.diagnostics.report.list_findings", lambda *_: findings)
     report = build_report([(99, 30, 30), (1, 2, 2)], [[[8 << layer] * 2] for layer in range(7)])
-    assert len(report.to_text().splitlines()) <= 25
-    assert "6 more findings" in report.to_text()
+    text = report.to_text(plan="Next:\n  fit\n  train")
+    assert len(text.splitlines()) == 25
+    assert "8 more findings" in text
     assert "finding 10" in report.to_text(limit=1)
+
+
+def get_levels(report):
+    return {finding["code"]: finding["level"] for finding in report.to_dict()["findings"]}
+
+
+@pytest.mark.parametrize(
+    "rows, anchors, expected",
+    [
+        ([(100, 30, 30)], COCO, {"good_fit": "info"}),
+        ([(9, 30, 30), (1, 300, 8)], COCO, {"poor_fit": "error"}),
+        ([(100, 30, 30)], COCO * 0, {"placeholder_anchors": "error"}),
+        ([(80, 30, 30), (20, 500, 4)], COCO, {"dropped_labels": "error", "poor_fit": "error", "thin_labels": "info"}),
+    ],
+)
+def test_findings_have_a_code_and_a_level_and_an_error_fails_the_check(rows, anchors, expected):
+    report = build_report(rows, anchors)
+    assert get_levels(report) == expected
+    assert report.good == ("error" not in expected.values())
+    assert [finding["message"] for finding in report.to_dict()["findings"]] == report.advice()
+
+
+@pytest.mark.parametrize(
+    "total, unmatched, expected", [(100, 11, True), (100, 9, False), (10, 3, True), (10, 2, False), (9, 4, False)]
+)
+def test_advice_names_a_class_whose_bpr_is_10_points_below_the_rest(total, unmatched, expected):
+    report = build_report([(1000 - unmatched, 30, 30), (unmatched, 300, 8)], cls=[0] * (1000 - total) + [7] * total)
+    assert report.good
+    assert has_advice(report, f"class 7 ({1 - unmatched / total:.4f})") == expected
+
+
+def test_check_fails_for_a_class_at_which_yolov5_stops(tmp_path, run):
+    data = write_yolo(tmp_path, "0 .5 .5 .1 .1\n1 .3 .3 .1 .1", extra="names: [a]")
+    result = json.loads(run("check", data, "--format", "json", status=1).out)
+    assert [finding["code"] for finding in result["findings"]] == ["class_out_of_range"]
+    assert "0.txt:2" in result["advice"][0]
+    assert result["commands"] == []
+    run("check", data, "--single-cls")
+
+
+@pytest.mark.parametrize("valid_count, level, status", [(18, "warning", 0), (17, "error", 1)])
+def test_check_fails_if_yolov5_discards_over_10_percent_of_the_labels(tmp_path, run, valid_count, level, status):
+    data = write_yolo(tmp_path, *["0 .5 .5 .1 .1"] * valid_count, "0 .5 .5 .1 .1\n0 -1 .5 .1 .1", extra="names: [a]")
+    result = json.loads(run("check", data, "--format", "json", status=status).out)
+    finding = result["findings"][-1]
+    assert (finding["code"], finding["level"], result["discarded_images"]) == ("discarded_labels", level, 1)
+    assert re.search(f"2 of {valid_count + 2} labels.*1 of {valid_count + 1} images.*txt:2", finding["message"])
+    assert result["advice"][0].startswith("Good fit") == (status == 0)
+
+
+def test_check_prints_one_count_of_the_labels_under_3_px(tmp_path, run, log):
+    wh = np.vstack([generate_matched_sizes(900), [[1.5, 4]] * 3, [[2.5, 9]] * 4])
+    assert "side under 3 px: 7)" in run("check", write_dataset(tmp_path, wh)).out
+    assert "7 of 907 labels are <3 pixels" in log.text

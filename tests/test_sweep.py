@@ -17,8 +17,8 @@ def get_recommended(rows):
 def test_sweep_anchors_adds_the_recommended_size_and_a_p2_head_by_default():
     wh = np.vstack([generate_sizes(97, low=3.5, high=6), [[1.5, 4]] * 3])
     rows = at.sweep_anchors(wh, gen=0)
-    assert [row.img_size for row in rows] == [640] * 7 + [864] * 7
-    assert (rows[2].n, rows[2].relative_pixels, rows[2].relative_predictions) == (9, 1, 1)
+    assert [(row.img_size, row.n) for row in rows] == [(640, 9), (864, 6), (864, 9), (864, 12), (864, 12), (1728, 9)]
+    assert (rows[0].relative_pixels, rows[0].relative_predictions) == (1, 1)
     row = get_recommended(rows)
     assert (row.img_size, row.n, row.strides) == (864, 12, [4, 8, 16, 32])
     assert row.relative_pixels == pytest.approx((864 / 640) ** 2)
@@ -84,3 +84,17 @@ def test_sweep_anchors_accepts_one_image_size_and_rejects_one_count():
     assert [row.img_size for row in at.sweep_anchors(wh, [3], 320)] == [320]
     with pytest.raises(ValueError, match=r"^counts "):
         at.sweep_anchors(wh, 9)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"per_layer": 1}, {"per_layer": 8}, {"strides": (4, 8)}, {"scales": (0.5, 1.5)}, {"metric": "iou"}]
+)
+def test_sweep_anchors_has_four_to_six_default_rows_with_the_current_setting(options):
+    rows = at.sweep_anchors(generate_sizes(99, low=9), gen=0, **options)
+    assert 4 <= len(rows) <= 6
+    assert (1, 1) in [(row.relative_pixels, row.relative_predictions) for row in rows]
+    assert get_recommended(rows).img_size == 640
+
+
+def test_sweep_anchors_fits_every_head_at_the_given_sizes():
+    assert [row.n for row in at.sweep_anchors(generate_sizes(99), None, [320], gen=0)] == [3, 6, 9, 12, 15, 18, 12]

@@ -336,11 +336,11 @@ def test_check_anchors_leaves_the_model_unchanged_after_keyboard_interrupt(stage
 # Advice
 
 
-def test_check_anchors_suggests_force_for_unresolved_labels_but_not_for_a_closer_fit(log):
+def test_check_anchors_reports_unresolved_labels_but_not_a_loose_fit(log):
     assert torch.equal(run_check(generate_sizes(300, low=20, high=24) * torch.tensor([1, 3])), COCO)
-    assert "force=True" not in log.text
+    assert "whose stride is at most" not in log.text
     assert torch.equal(run_check([[14, 150]] * 20), COCO)
-    assert "force=True" in log.text
+    assert "whose stride is at most" in log.text
 
 
 def test_check_anchors_counts_labels_under_3_pixels(log):

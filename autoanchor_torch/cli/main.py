@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import logging
 import math
 import os
 import re
@@ -13,10 +14,11 @@ from collections.abc import Sequence
 
 from .. import __version__
 from .._constants import ANCHOR_FORMATS, DATA_FORMATS, MIN_BOXES_FOR_CUDA, MIN_BPR
-from .._logging import escape_control_characters
+from .._logging import escape_control_characters, raise_log_level
 from .streams import configure_streams
 
-USAGE_ERROR, CRASH = 2, 3
+USAGE_ERROR = 2
+CRASH = 3
 
 _MIN_INPUT_SIZE = 32
 _DEVICES = f"cpu, cuda, cuda:1... (default: cpu, or cuda from {MIN_BOXES_FOR_CUDA:,} boxes)"
@@ -28,8 +30,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = build_parser().parse_args(argv)
     if getattr(args, "operand", None) is not None:
         setattr(args, args.operand_name, args.operand)
-    if args.command == "run":
-        return _run_trainer(args)
+    with raise_log_level(logging.WARNING if args.quiet else logging.NOTSET):
+        if args.command == "run":
+            return _run_trainer(args)
+        return _run_with_exit_status(args)
+
+
+def _run_with_exit_status(args: Namespace) -> int:
     try:
         configure_streams([os.getcwd(), *map(str, vars(args).values())])
         status = _run_command(args)
@@ -41,17 +48,21 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _report_error(error)
     except KeyboardInterrupt:
         return 130
-    except Exception:  # Python would exit with 1, which means that the anchors need a refit
+    except Exception:  # Python would exit with 1, which means that a check failed
         traceback.print_exc()
         return CRASH
     return status
 
 
 def _run_command(args: Namespace) -> int:
-    if args.command in ("show", "demo"):
-        from .commands import run_demo, run_show
+    if args.command == "demo":
+        from .demo import run_demo
 
-        return {"show": run_show, "demo": run_demo}[args.command](args)
+        return run_demo(args)
+    if args.command == "show":
+        from .commands import run_show
+
+        return run_show(args)
 
     from ..datasets.dispatch import prefetch_labels
 
@@ -96,9 +107,11 @@ def build_parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def add_command(name: str, summary: str, usage: str | None = None) -> argparse.ArgumentParser:
-        return commands.add_parser(name, help=summary, description=summary, usage=usage)
+        command = commands.add_parser(name, help=summary, description=summary, usage=usage)
+        command.add_argument("-q", "--quiet", action="store_true", help="log only warnings, with no progress bar")
+        return command
 
-    check = add_command("check", "report how well anchors fit a dataset; exit with 1 if they need a refit")
+    check = add_command("check", "report how well anchors fit a dataset, and what to run next; exit with 1 on failure")
     _add_data(check)
     _add_model(check)
     _add_min_bpr(check, MIN_BPR)
@@ -112,7 +125,9 @@ def build_parser() -> argparse.ArgumentParser:
     _add_model(fit)
     fit.add_argument("-n", type=int, help="total number of anchors (default: the model's count, or 9)")
     fit.add_argument("--layers", type=int, metavar="N", help="number of layers, if no model specifies it")
-    fit.add_argument("--write", action="store_true", help="write the anchors to the model file")
+    destination = fit.add_mutually_exclusive_group()
+    destination.add_argument("--output", metavar="FILE", help="write a copy of the model file with the new anchors")
+    destination.add_argument("--write", action="store_true", help="write the anchors to the model file itself")
     _add_plain(fit)
     _add_min_bpr(fit, MIN_BPR)
     _add_search(fit)
@@ -130,19 +145,19 @@ def build_parser() -> argparse.ArgumentParser:
     sweep = add_command("sweep", "compare numbers of anchors, image sizes and a P2 layer")
     _add_data(sweep)
     _add_model(sweep)
-    sweep.add_argument("-n", type=int, nargs="+", help="numbers of anchors (default: 1 to 6 per layer, and a P2 head)")
+    sweep.add_argument("-n", type=int, nargs="+", help="numbers of anchors (default: a few near the model's count)")
     sweep.add_argument(
         "--sizes",
         type=int,
         nargs="+",
         metavar="PX",
-        help="long sides (default: 0.5, 1 and 2 times --img-size, and the recommended size)",
+        help="long sides (default: --img-size, the recommended size, and up to two others)",
     )
     _add_plain(sweep)
     _add_search(sweep)
     _add_output(sweep, "text", "json")
 
-    usage = "%(prog)s [--force] [--plain] [--min-bpr BPR] [--device DEVICE] (SCRIPT | -m MODULE) [ARGS ...]"
+    usage = "%(prog)s [-q] [--force] [--plain] [--min-bpr BPR] [--device DEVICE] (SCRIPT | -m MODULE) [ARGS ...]"
     run = add_command("run", "run a trainer, unedited, with this package in place of its AutoAnchor", usage)
     run.add_argument("--force", action="store_true", help="refit even if the anchors pass the check")
     _add_plain(run)

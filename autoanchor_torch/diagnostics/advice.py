@@ -1,85 +1,63 @@
-"""Findings on the labels and the anchors: one function for each, with the value, the cause and the remedy."""
+"""Findings on the labels and the anchors: one function for each.
+
+A finding states a fact and its cause. It recommends a change only if training runs support that: docs/training.md.
+"""
 
 from __future__ import annotations
 
 import logging
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
 
-from .._formatting import format_pairs, format_percent
+from .._formatting import format_percent
 from .._logging import logger
-from ..fitting.evaluation import MAX_UNRESOLVED, MIN_CLASS_BOXES, Evaluation, join_classes
-from ..fitting.objective import MIN_ANCHOR_STRIDES
+from ..fitting.evaluation import MAX_UNRESOLVED, MIN_CLASS_BOXES, Evaluation, index_classes, join_classes
 from ..fitting.refit import refit_anchors
 from ..ops.device import limit_threads
-from ..ops.layers import get_min_resolved_sides
 from ..ops.metrics import MAX_DECODED_RATIO, TINY_SIDE
-from ..ops.scoring import count_matches
-from .metrics import MAX_ANCHOR_CELLS, FitMetrics
+from .metrics import FitMetrics
+from .verdict import Finding
 
 # Fractions of the labels, or of the targets.
-_MAX_DROPPED_FRACTION = 0.1  # for a good fit
-_MIN_GOOD_TRAINING_BPR = 0.9
 _MAX_THIN_FRACTION = 0.001
 _MIN_TRAINING_BPR = 0.99
 _MAX_COLLIDING_FRACTION = 0.01
-_MAX_UNUSED_BEST_MATCHES = 0.001
-_MAX_UNUSED_MATCHES = 0.1
+_MAX_CLASS_BPR_GAP = 0.1
 
+_MIN_CLASS_UNMATCHED = 3  # fewer are outliers, and not a property of the class
 _REFIT_SAMPLE_LABELS = 4000
 _QUICK_SAMPLE_LABELS = 1000
 
 
-class Finding(NamedTuple):
-    code: str  # stable, unlike the message
-    level: int  # of `logging`
-    message: str
-
-
 @limit_threads()
-def list_findings(metrics: FitMetrics, remedy: str | None) -> list[Finding]:
-    """Return every finding, most important first.
-
-    `remedy` is the sentence that suggests a refit, or None if the anchors were just fitted.
-    """
-    findings = _list_label_findings(metrics)
+def list_findings(metrics: FitMetrics, is_refitted: bool = False) -> list[Finding]:
+    """Return every finding but the verdict, most important first. `is_refitted` omits what a refit logs itself."""
+    findings = [*_list_label_findings(metrics), *_report_low_bpr_classes(metrics)]
     if metrics.fault:  # the remaining findings are about anchors that must change anyway
         return findings
-    is_refitted = remedy is None
-    hint = None if is_refitted else suggest_refit(metrics.evaluation)
-    if hint:
-        findings.append(Finding("unresolved_labels", logging.INFO, f"{hint} {remedy}"))
-    if hint or _may_be_default_refit(metrics.evaluation):
-        remedy = None
+    if not is_refitted:
+        findings += _report_unresolved_labels(metrics.evaluation)
     findings += _report_undecodable_labels(metrics)
-    findings += _report_unmatched_targets(metrics, remedy)
+    findings += _report_unmatched_targets(metrics)
     findings += _report_rarely_assigned_classes(metrics)
-    if remedy:
-        findings += _report_out_of_range_anchors(metrics, remedy)
-    if not metrics.hyp.uses_ota:  # OTA keeps few of the matches, so these counts do not apply
+    if not metrics.hyp.uses_ota:  # OTA keeps few of the matches, so the count does not apply
         findings += _report_collisions(metrics)
-        if not is_refitted and not metrics.recommendation.reasons:  # another size or head uses other layers
-            findings += _report_unused_layers(metrics)
     return findings
 
 
-def list_quick_findings(metrics: FitMetrics, remedy: str | None) -> list[Finding]:
-    """Return the findings that are cheap enough for a trainer to wait for. `remedy` is as in `list_findings`."""
-    findings = _list_label_findings(metrics)
+def list_quick_findings(metrics: FitMetrics, is_refitted: bool) -> list[Finding]:
+    """Return those of `list_findings` that are cheap enough for a trainer to wait for."""
+    findings = [*_list_label_findings(metrics), *_report_low_bpr_classes(metrics)]
     if metrics.fault:
         return findings
     evaluation = metrics.evaluation
     augmented = metrics  # a refit has simulated all targets already
-    if remedy:
+    if not is_refitted:
         augmented = FitMetrics(Evaluation(evaluation.problem.sample_labels(_QUICK_SAMPLE_LABELS), evaluation.anchors))
-        if description := _describe_unresolved(evaluation):
-            findings.append(Finding("unresolved_labels", logging.INFO, f"{description}: a refit may help. {remedy}"))
-        if _may_be_default_refit(evaluation):
-            remedy = None
-    return [*findings, *_report_undecodable_labels(metrics), *_report_unmatched_targets(augmented, remedy)]
+        findings += _report_unresolved_labels(evaluation)
+    return [*findings, *_report_undecodable_labels(metrics), *_report_unmatched_targets(augmented)]
 
 
 def _list_label_findings(metrics: FitMetrics) -> list[Finding]:
@@ -88,62 +66,26 @@ def _list_label_findings(metrics: FitMetrics) -> list[Finding]:
     return findings + [Finding("input_size", logging.INFO, reason) for reason in metrics.recommendation.reasons]
 
 
-def describe_dropping(metrics: FitMetrics) -> str | None:
-    """Return a warning if augmentation drops over 10% of the labels, whatever the anchors."""
-    if metrics.dropped <= _MAX_DROPPED_FRACTION:
-        return None
-    return f"augmentation drops {format_percent(metrics.dropped)} of the labels in most epochs"
+def _report_unresolved_labels(evaluation: Evaluation) -> Iterator[Finding]:
+    if evaluation.problem.is_by_layer and evaluation.resolved <= 1 - MAX_UNRESOLVED:
+        yield Finding(
+            "unresolved_labels",
+            logging.INFO,
+            f"Only {format_percent(evaluation.resolved)} of the labels match on a layer whose stride is at most their "
+            "short side, or on the finest",
+        )
 
 
-def add_verdict(metrics: FitMetrics, lines: list[str], remedy: str) -> list[str]:
-    """Return the verdict, and then the `lines` of the findings. `remedy` is the sentence that suggests a refit."""
-    problem = metrics.evaluation.problem
-    bpr = metrics.evaluation.bpr
-    score = f"BPR is {bpr:.4f}, {'above' if bpr > problem.min_bpr else 'not above'} {problem.min_bpr:g}"
-    warning = describe_dropping(metrics)
-    if metrics.fault:
-        failure = f"{metrics.fault}: {score}. {problem.explain_unreachable_bpr() or remedy}"
-        if warning:
-            return [f"Not good: {warning}.", *lines, failure]
-        return [f"{failure}.", *lines]
-    if not warning and metrics.training_bpr < _MIN_GOOD_TRAINING_BPR:
-        warning = f"only {format_percent(metrics.training_bpr)} of the targets match after augmentation"
-    if warning:
-        return [f"{score}, but {warning}.", *lines]
-    return [f"Good fit: {score}.", *lines]
-
-
-def _describe_unresolved(evaluation: Evaluation) -> str | None:
-    """Return the fraction of the labels that are resolved, if the default refit aims for a higher one."""
-    if not evaluation.problem.is_by_layer or evaluation.resolved > 1 - MAX_UNRESOLVED:
-        return None
-    return (
-        f"Only {evaluation.resolved:.0%} of the labels match on a layer whose stride is at most their short side, or "
-        "on the finest"
-    )
-
-
-def suggest_refit(current: Evaluation) -> str | None:
-    """Return a message if a quick refit of a sample resolves many more boxes than the passing anchors `current`.
-
-    A closer fit alone gets no message, since it has not trained better.
-    """
-    description = _describe_unresolved(current)
-    if description is None:
+def describe_refit_gain(current: Evaluation) -> str | None:
+    """Return a message if a quick refit of a sample resolves many more boxes than the passing anchors `current`."""
+    finding = next(_report_unresolved_labels(current), None)
+    if finding is None:
         return None
     before = Evaluation(current.problem.sample_labels(_REFIT_SAMPLE_LABELS), current.anchors)
     after = refit_anchors(before.problem, current.anchors.shape[1], before, gen=0, effort=1).evaluation
     if after.resolved - before.resolved < MAX_UNRESOLVED:
         return None
-    return f"{description}, and a refit would raise that to about {after.resolved:.0%}."
-
-
-def _may_be_default_refit(evaluation: Evaluation) -> bool:
-    """Return whether the anchors satisfy the size limits of the default refit, or BPR may have overridden those."""
-    problem = evaluation.problem
-    min_sides = MIN_ANCHOR_STRIDES * get_min_resolved_sides(problem.strides)
-    satisfies_limits = evaluation.anchors.amin((1, 2)) >= min_sides.clamp_max(min(problem.boxes.input_size) // 2)
-    return bool(satisfies_limits.all()) or evaluation.resolved < 1 - MAX_UNRESOLVED
+    return f"{finding.message}, and a refit would raise that to about {after.resolved:.0%}."
 
 
 def warn_of_small_labels(wh: Tensor) -> None:
@@ -168,28 +110,51 @@ def _report_undecodable_labels(metrics: FitMetrics) -> Iterator[Finding]:
             "undecodable_labels",
             logging.INFO,
             f"{format_percent(len(metrics.undecodable) / len(metrics.boxes))} of the labels are over "
-            f"{MAX_DECODED_RATIO:g} times each anchor that they match, which the head cannot decode: set anchor_t "
-            f"to {MAX_DECODED_RATIO:g}",
+            f"{MAX_DECODED_RATIO:g} times each anchor that they match, which the head cannot decode. Only an "
+            f"anchor_t above {MAX_DECODED_RATIO:g} allows such matches",
         )
 
 
-def _report_unmatched_targets(metrics: FitMetrics, remedy: str | None) -> Iterator[Finding]:
+def _report_unmatched_targets(metrics: FitMetrics) -> Iterator[Finding]:
     if not 0 < metrics.training_bpr < _MIN_TRAINING_BPR:
         return
     causes = {
-        "label": "their labels match none: fit more anchors, or with a higher --min-bpr",
-        "scale": f"random scaling changes their size: lower `scale: {metrics.hyp.scale:g}` in the hyperparameters",
-        "rotation": "rotation changes their shape: lower `degrees` and `shear` in the hyperparameters",
-        "crop": "the image border crops them: lower `mosaic`, `translate` and `scale` in the hyperparameters",
-        "multi_scale": "multi-scale training changes their size: fit more anchors",
+        "label": "their labels match none",
+        "scale": f"random scaling (`scale: {metrics.hyp.scale:g}`) changes their size",
+        "rotation": "rotation (`degrees` and `shear`) changes their shape",
+        "crop": "the image border crops them",
+        "multi_scale": "multi-scale training changes their size",
     }
-    message = (
+    yield Finding(
+        "unmatched_targets",
+        logging.INFO,
         f"{format_percent(1 - metrics.training_bpr)} of the targets match no anchor after augmentation, mainly "
-        f"because {causes[metrics.find_unmatched_stage()]}"
+        f"because {causes[metrics.find_unmatched_stage()]}",
     )
-    if remedy:
-        message += f". A refit takes the augmentation into account. {remedy}"
-    yield Finding("unmatched_targets", logging.INFO, message)
+
+
+def _report_low_bpr_classes(metrics: FitMetrics) -> Iterator[Finding]:
+    """Report the classes whose BPR is far below that of all other labels, unless they fail the check."""
+    unmatched = metrics.evaluation.unmatched
+    if len(unmatched) < _MIN_CLASS_UNMATCHED:
+        return
+    classes, index = index_classes(metrics.boxes.cls)
+    totals = index.bincount().numpy()
+    misses = index[unmatched].bincount(minlength=len(classes)).numpy()
+    other_totals = len(index) - totals
+    bpr = 1 - misses / np.maximum(totals, 1)
+    other_bpr = 1 - (len(unmatched) - misses) / np.maximum(other_totals, 1)
+    is_comparable = (np.minimum(totals, other_totals) >= MIN_CLASS_BOXES) & (misses >= _MIN_CLASS_UNMATCHED)
+    low_indices = np.flatnonzero(is_comparable & (other_bpr - bpr > _MAX_CLASS_BPR_GAP))
+    low_indices = low_indices[bpr[low_indices].argsort(kind="stable")]
+    names = [
+        f"{metrics.boxes.names.get(label, label)} ({class_bpr:.4f})"
+        for label, class_bpr in zip(classes.numpy()[low_indices].tolist(), bpr[low_indices].tolist())
+        if label not in metrics.starved
+    ]
+    if names:
+        message = f"The BPR of class {join_classes(names)} is far below that of the other labels"
+        yield Finding("low_bpr_classes", logging.WARNING, message)
 
 
 def _report_discarded_anchors(metrics: FitMetrics) -> Iterator[Finding]:
@@ -209,7 +174,7 @@ def _report_thin_labels(metrics: FitMetrics) -> Iterator[Finding]:
             "thin_labels",
             logging.INFO,
             f"{format_percent(fraction)} of the labels have an aspect ratio of {metrics.hyp.max_aspect:g} or more, so "
-            "the trainer's augmentation drops them at any image size: split them, or raise ar_thr in the trainer's "
+            "the trainer's augmentation drops them at any image size. The limit is ar_thr in the trainer's "
             "box_candidates()",
         )
 
@@ -232,18 +197,6 @@ def _report_rarely_assigned_classes(metrics: FitMetrics) -> Iterator[Finding]:
     )
 
 
-def _report_out_of_range_anchors(metrics: FitMetrics, remedy: str) -> Iterator[Finding]:
-    layers = zip(metrics.evaluation.anchors, metrics.is_out_of_range, metrics.strides)
-    found = [f"{format_pairs(layer[mask], 4)} on stride {stride:g}" for layer, mask, stride in layers if mask.any()]
-    if found:
-        yield Finding(
-            "out_of_range_anchors",
-            logging.INFO,
-            f"Anchors {'; '.join(found)} have a short side outside 1 to {MAX_ANCHOR_CELLS} times their stride, so they "
-            f"assign labels to a layer of the wrong resolution. {remedy}",
-        )
-
-
 def _report_collisions(metrics: FitMetrics) -> Iterator[Finding]:
     fraction = len(metrics.crowded) / len(metrics.boxes)
     if fraction > _MAX_COLLIDING_FRACTION:
@@ -251,27 +204,5 @@ def _report_collisions(metrics: FitMetrics) -> Iterator[Finding]:
             "colliding_labels",
             logging.INFO,
             f"{format_percent(fraction)} of the labels compete with a nearby label for every grid cell and anchor that "
-            "they match, and each predicts only one box: remove duplicate labels, or use a larger --img-size or a "
-            "finer layer",
-        )
-
-
-def _report_unused_layers(metrics: FitMetrics) -> Iterator[Finding]:
-    """A layer that matches many labels trains on them even if it is the best match for none, so it is in use."""
-    evaluation = metrics.evaluation
-    used = [
-        index
-        for index, (best_matches, scores) in enumerate(zip(metrics.served, metrics.layers))
-        if best_matches >= _MAX_UNUSED_BEST_MATCHES or scores.bpr >= _MAX_UNUSED_MATCHES
-    ]
-    if len(used) in (0, len(metrics.strides)):
-        return
-    counts = count_matches(metrics.boxes.wh, evaluation.anchors[used], evaluation.problem.ratio_rule)
-    if len(counts) - int(counts.count_nonzero()) == len(evaluation.unmatched):
-        strides = " or ".join(f"{stride:g}" for index, stride in enumerate(metrics.strides) if index not in used)
-        yield Finding(
-            "unused_layers",
-            logging.INFO,
-            f"Under {_MAX_UNUSED_BEST_MATCHES:.1%} of the labels have a size that suits stride {strides}, and all of "
-            "them match on other layers: for a smaller model, try a head without that stride, and compare mAP",
+            "they match, and each predicts only one box",
         )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -19,7 +20,8 @@ from ..models.io import Model
 from ..ops.device import Device, limit_threads
 from ..ops.scoring import BLOCK_PAIRS
 from ..ops.validation import Sizes
-from .rendering import format_class_table, format_flagged_labels, join_paragraphs, labels_to_dicts
+from .rendering import findings_to_dict, format_class_table, format_flagged_labels, join_paragraphs, labels_to_dicts
+from .verdict import Finding
 
 MIN_IOU_GAIN = 0.05
 """The gain in mean IoU from a refit at which `check_darknet` fails."""
@@ -68,14 +70,20 @@ class DarknetReport:
         """Return the indices of the labels that need attention, by reason."""
         return {"best anchor is in no mask": self.unassigned}
 
-    def advice(self, fit_command: str | None = None) -> list[str]:
-        """Return the verdict. `fit_command` is the command to suggest for a refit."""
+    @property
+    def findings(self) -> list[Finding]:
+        """The `(code, level, message)` of the verdict."""
         if self.fault:
-            return [f"{self.fault}. Try `{fit_command or 'autoanchor fit DATA --model CFG'}`."]
-        return [f"Good fit: mean IoU is {self.mean_iou:.4f}, and a refit would reach {self.refit_iou:.4f}."]
+            return [Finding("poor_fit", logging.ERROR, f"{self.fault}.")]
+        message = f"Good fit: mean IoU is {self.mean_iou:.4f}, and a refit would reach {self.refit_iou:.4f}."
+        return [Finding("good_fit", logging.INFO, message)]
 
-    def to_dict(self, fit_command: str | None = None) -> dict[str, Any]:
-        """Return what `autoanchor check --format json` prints."""
+    def advice(self) -> list[str]:
+        """Return the message of each of `findings`."""
+        return [finding.message for finding in self.findings]
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return what `autoanchor check --format json` prints, without `commands`."""
         boxes, heads = self.boxes, self.heads
         return {
             **anchors_to_dict([heads.table[list(mask)] for mask in heads.masks], heads.table.new_tensor(heads.strides)),
@@ -83,7 +91,7 @@ class DarknetReport:
             "refit_iou": round(self.refit_iou, 6),
             "boxes": len(boxes),
             "good": self.good,
-            "advice": self.advice(fit_command),
+            **findings_to_dict(self.findings),
             "classes": [
                 {"class": label, "name": boxes.names.get(label), "boxes": count, "mean_iou": round(iou, 6)}
                 for label, (count, iou) in self.classes.items()
@@ -95,18 +103,19 @@ class DarknetReport:
             "problems": [problem._asdict() for problem in boxes.problems],
         }
 
-    def to_text(self, limit: int | None = None, fit_command: str | None = None) -> str:
-        """Return what `autoanchor check` prints. It lists `limit` flagged labels: all for 0, and none for None."""
+    def to_text(self, limit: int | None = None, plan: str = "") -> str:
+        """Return what `autoanchor check` prints, as `FitReport.to_text` does."""
         classes = {label: metrics._asdict() for label, metrics in self.classes.items()}
         sections = [
             (f"stride {stride:g}: mask = {','.join(map(str, mask))}", {"served": served})
             for stride, mask, served in self.sections
         ]
         return join_paragraphs(
-            *self.advice(fit_command),
+            *self.advice(),
             format_class_table(self.boxes, {"boxes": len(self.boxes), "mean_iou": self.mean_iou}, classes),
             format_table("section", sections),
             format_flagged_labels(self.boxes, self.get_flagged_labels(), limit),
+            plan,
         )
 
     def __repr__(self) -> str:

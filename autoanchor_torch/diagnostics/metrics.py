@@ -31,8 +31,7 @@ from ..ops.scoring import AnchorScores, compute_group_scores, compute_scores, co
 from .collisions import find_collisions
 from .input_size import Recommendation, recommend_input
 
-MAX_ANCHOR_CELLS = 16
-
+_MAX_ANCHOR_CELLS = 16
 _SCALE_COUNT = 15
 _BLOCK_LABELS = 4096
 
@@ -192,13 +191,13 @@ class FitMetrics:
         flagged = {
             "matches no anchor": self.unmatched,
             "dropped as too thin": torch.from_numpy(np.flatnonzero(thin)),
-            "dropped as too small": torch.from_numpy(np.flatnonzero(small)),
+            "dropped as too small": torch.from_numpy(np.flatnonzero(small & ~thin)),
             "unmatched or dropped at most scales": self.seldom_trained[~is_explained[self.seldom_trained.numpy()]],
             "too large to decode": self.undecodable,
         }
         if not self.hyp.uses_ota:  # OTA keeps few of the matches
             flagged["collides with another label"] = self.crowded
-        flagged[f"side under {TINY_SIDE:g} px"] = self.tiny[~small[self.tiny.numpy()]]
+        flagged[f"side under {TINY_SIDE:g} px"] = self.tiny
         return flagged
 
     @limit_threads()
@@ -215,7 +214,7 @@ class FitMetrics:
         """A mask (layers, per layer) of the anchors whose size belongs on another of the model's layers."""
         strides = self.evaluation.problem.strides.unsqueeze(1)
         cells = self._anchors.amin(2) / strides
-        return ((cells < 1) & (strides > strides.min())) | ((cells > MAX_ANCHOR_CELLS) & (strides < strides.max()))
+        return ((cells < 1) & (strides > strides.min())) | ((cells > _MAX_ANCHOR_CELLS) & (strides < strides.max()))
 
     @cached_metric
     def class_rows(self) -> dict[int, dict[str, float]]:
@@ -234,17 +233,7 @@ class FitMetrics:
 
     @cached_metric
     def _best_matches(self) -> tuple[Tensor, list[float]]:
-        """Each label's best matching score (N,), and `served`."""
-        min_sides = get_min_resolved_sides(self.evaluation.problem.strides).unsqueeze(1)
-        best_scores = min_sides.new_empty(len(self.boxes))
-        counts = min_sides.new_zeros(len(self.strides))
-        for block, sides, scores in iterate_matches(self.boxes.wh, self._anchors, self._rule):
-            best = scores.amax(1)
-            # A match at a compatible stride ranks above any other, and a tie goes to the finer layer.
-            rank = (best + (sides.amin(0) - min_sides).ge_(0) * best.sign()) * (1 - 1e-6 * min_sides.log1p())
-            counts += (rank.clone().eq_(rank.amax(0)) * best.sign()).sum(1)
-            best_scores[block] = best.amax(0)
-        return best_scores, (counts / len(self.boxes)).tolist()
+        return find_best_matches(self.boxes.wh, self._anchors, self.evaluation.problem.strides, self._rule)
 
     @property
     def _anchors(self) -> Tensor:
@@ -253,6 +242,21 @@ class FitMetrics:
     @property
     def _rule(self) -> MatchRule:
         return self.evaluation.problem.ratio_rule
+
+
+def find_best_matches(wh: Tensor, anchors: Tensor, strides: Tensor, rule: MatchRule) -> tuple[Tensor, list[float]]:
+    """Return each box's best matching score (N,), and for each layer the fraction of the boxes that it matches best."""
+    min_sides = get_min_resolved_sides(strides).numpy()[:, None]
+    best_scores = strides.new_empty(len(wh))
+    counts = np.zeros(len(strides), np.int64)
+    for block, sides, scores in iterate_matches(wh, anchors, rule):
+        layer_scores = scores.numpy().max(1)
+        # A match at a compatible stride ranks above any other, and a tie goes to the finer layer.
+        is_resolving = (np.minimum(*sides.numpy()) >= min_sides) & (layer_scores > 0)
+        ranks = (layer_scores + is_resolving) * (1 - 1e-6 * np.log1p(min_sides))
+        counts += ((ranks == ranks.max(0)) & (ranks > 0)).sum(1)
+        best_scores.numpy()[block] = layer_scores.max(0)
+    return best_scores, (counts / len(wh)).tolist()
 
 
 def scores_to_dict(scores: Any) -> dict[str, float]:

@@ -15,12 +15,22 @@ from ..datasets.boxes import Boxes
 from ..models.formats import anchors_to_dict
 from .label_selection import select_flagged_labels
 from .metrics import FitMetrics, scores_to_dict
+from .verdict import Finding
 
-_MAX_ADVICE_LINES = 7  # with the verdict; the text for one class and up to 7 layers then has at most 25 lines
+_MAX_LINES = 25  # for one class
+_MIN_ADVICE_LINES = 3
+
+
+def findings_to_dict(findings: list[Finding]) -> dict[str, Any]:
+    return {
+        "advice": [finding.message for finding in findings],
+        "findings": [finding.to_dict() for finding in findings],
+    }
 
 
 def metrics_to_dict(metrics: FitMetrics) -> dict[str, Any]:
     boxes = metrics.boxes
+    scan = boxes.yolov5_scan
     anchors = metrics.evaluation.anchors
     fractions = "resolved", "training_bpr", "dropped", "under_a_cell"
     label_lists = "unmatched", "tiny", "seldom_trained", "crowded", "undecodable"
@@ -43,29 +53,34 @@ def metrics_to_dict(metrics: FitMetrics) -> dict[str, Any]:
         ],
         **{name: labels_to_dicts(boxes, getattr(metrics, name)) for name in label_lists},
         "problems": [problem._asdict() for problem in boxes.problems],
+        "discarded_images": scan.discarded_image_count if scan else None,
     }
 
 
-def format_report(metrics: FitMetrics, advice: list[str], limit: int | None) -> str:
-    """Return the `advice` lines, the tables, and `limit` flagged labels: all for 0, and none for None."""
+def format_report(metrics: FitMetrics, advice: list[str], limit: int | None, plan: str) -> str:
+    """Return the `advice` lines, the tables, `limit` flagged labels (all for 0, and none for None), and `plan`."""
     boxes = metrics.boxes
     total = {"boxes": len(boxes), **scores_to_dict(metrics.overall), "seldom_trained": len(metrics.seldom_trained)}
     layers = [
         (f"stride {stride:g}: {format_pairs(anchors, 4)}", row)
         for stride, anchors, row in zip(metrics.strides, metrics.evaluation.anchors, _list_layer_rows(metrics))
     ]
-    if limit is None and len(advice) > _MAX_ADVICE_LINES:
-        shown = advice[: _MAX_ADVICE_LINES - 1]
-        advice = [*shown, f"--limit also prints {len(advice) - len(shown)} more findings"]
-    return join_paragraphs(
-        "\n- ".join(advice),
-        format_class_table(boxes, total, metrics.class_rows),
-        format_table("layer", layers),
+    summary = (
         f"Augmentation drops {format_percent(metrics.dropped)} of the labels, and BPR after it (training BPR) is "
         f"{metrics.training_bpr:.4f}.\n{format_percent(metrics.resolved)} of the labels match on the finest layer or "
-        f"on a stride up to their short side. Recommended --img-size: {metrics.recommended_img_size}.",
-        format_flagged_labels(boxes, metrics.get_flagged_labels(), limit),
+        f"on a stride up to their short side. Recommended --img-size: {metrics.recommended_img_size}."
     )
+    if flagged := format_flagged_labels(boxes, metrics.get_flagged_labels(), limit):
+        summary += f"\n{flagged}"
+    tail = join_paragraphs(format_table("layer", layers), summary, plan)
+
+    # The table of one class takes 4 lines, with the blank ones around it.
+    max_count = max(_MAX_LINES - 4 - len(tail.splitlines()), _MIN_ADVICE_LINES)
+    if limit is None and len(advice) > max_count:
+        shown = advice[: max_count - 1]
+        advice = [*shown, f"--limit also prints {len(advice) - len(shown)} more findings"]
+    advice_text = "\n- ".join(line.replace("\n", "\\n") for line in advice)
+    return join_paragraphs(advice_text, format_class_table(boxes, total, metrics.class_rows), tail)
 
 
 def _list_layer_rows(metrics: FitMetrics) -> list[dict[str, float]]:
@@ -89,7 +104,7 @@ def format_flagged_labels(boxes: Boxes, flagged: Mapping[str, Tensor], limit: in
     titles = [f"Flagged labels: {count:,} ({summary})"] if count else []
     titles += [f"Invalid rows and files: {len(problems):,}"] if problems else []
     if limit is None or not titles:
-        return f"{'. '.join(titles)}\nTo list them, pass --limit N (0 for all)." if titles else ""
+        return f"{'. '.join(titles)}. To list them, pass --limit N (0 for all)." if titles else ""
     reasons = select_flagged_labels(boxes, flagged, limit)
     rows = [
         (label["file"], label["row"], "class {}, {:.4g} x {:.4g} px: ".format(label["class"], *label["wh"]) + text)

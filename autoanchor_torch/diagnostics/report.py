@@ -2,58 +2,61 @@
 
 from __future__ import annotations
 
+import logging
 from dataclasses import replace
 from typing import Any
 
 from .._constants import MIN_BPR
 from ..datasets.boxes import Boxes, InputSize
 from ..fitting.evaluation import Evaluation
-from ..fitting.hyperparameters import Hyp, HypSource
+from ..fitting.hyperparameters import HypSource
 from ..fitting.problem import build_problem, log_assumed_strides
 from ..models.io import MODEL_TYPES, Model, as_model
 from ..ops.device import CPU
 from ..ops.validation import ArrayLike, Scales, Sizes
-from .advice import add_verdict, describe_dropping, list_findings, suggest_refit
+from .advice import describe_refit_gain, list_findings
 from .metrics import FitMetrics, cached_metric
-from .rendering import format_report, metrics_to_dict
+from .rendering import findings_to_dict, format_report, metrics_to_dict
+from .verdict import Finding, list_verdict
 
 
 class FitReport(FitMetrics):
     """How anchors fit the labels, and what training does with them: the metrics, with a verdict and advice."""
 
-    @property
+    @cached_metric
     def good(self) -> bool:
-        """Whether the anchors pass, and augmentation drops at most 10% of the labels."""
-        return self.fault is None and describe_dropping(self) is None
+        """Whether the anchors pass, and the trainer neither stops nor loses over 10% of the labels."""
+        return all(finding.level < logging.ERROR for finding in list_verdict(self))
 
     @cached_metric
     def hint(self) -> str | None:
         """Why no anchors can pass, or that a refit of passing anchors would resolve many more labels, or None."""
         if self.fault:
             return self.evaluation.problem.explain_unreachable_bpr()
-        return suggest_refit(self.evaluation)
+        return describe_refit_gain(self.evaluation)
 
-    def advice(self, fit_command: str | None = None) -> list[str]:
-        """Return the verdict, and a line for each finding. `fit_command` is the command to suggest for a refit."""
-        remedy = f"Try `{fit_command or self._get_fit_command()}`"
-        return add_verdict(self, [finding.message for finding in list_findings(self, remedy)], remedy)
+    @cached_metric
+    def findings(self) -> list[Finding]:
+        """The `(code, level, message)` of the verdict, and then of each other finding."""
+        return list_verdict(self) + list_findings(self)
 
-    def to_dict(self, fit_command: str | None = None) -> dict[str, Any]:
-        """Return what `autoanchor check --format json` prints."""
-        return {"good": self.good, "hint": self.hint, "advice": self.advice(fit_command), **metrics_to_dict(self)}
+    def advice(self) -> list[str]:
+        """Return the message of each of `findings`."""
+        return [finding.message for finding in self.findings]
 
-    def to_text(self, limit: int | None = None, fit_command: str | None = None) -> str:
-        """Return what `autoanchor check` prints. It lists `limit` flagged labels: all for 0, and none for None."""
-        return format_report(self, self.advice(fit_command), limit)
+    def to_dict(self) -> dict[str, Any]:
+        """Return what `autoanchor check --format json` prints, without `commands`."""
+        return {"good": self.good, "hint": self.hint, **findings_to_dict(self.findings), **metrics_to_dict(self)}
+
+    def to_text(self, limit: int | None = None, plan: str = "") -> str:
+        """Return what `autoanchor check` prints, ending with `plan`.
+
+        It lists `limit` flagged labels: all for 0, and none for None.
+        """
+        return format_report(self, self.advice(), limit, plan)
 
     def __repr__(self) -> str:
         return self.to_text()
-
-    def _get_fit_command(self) -> str:
-        width, height = self.boxes.input_size
-        size = f"{width:.0f}" if width == height else f"{width:.0f}x{height:.0f}"
-        thr = "" if self.hyp.anchor_t == Hyp.anchor_t else f" --thr {self.hyp.anchor_t:g}"
-        return f"autoanchor fit DATA --model MODEL --img-size {size}{thr}"
 
 
 def check_fit(

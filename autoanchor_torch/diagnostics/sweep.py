@@ -27,6 +27,8 @@ _MAX_DEFAULT_PER_LAYER = 6
 _IOU_TOLERANCE = 0.05
 _MIN_RESOLVED = 0.99
 
+_Head = tuple[int, list[float]]  # the total anchor count, and the strides
+
 
 class SweepRow(NamedTuple):
     """One candidate, as plain numbers, so that a list of rows is input for a DataFrame.
@@ -104,7 +106,8 @@ def sweep_anchors(
         wh: `Boxes`, a dataset, or (N, 2) pixels at `img_size`.
         counts: Total numbers of anchors. One that is not a multiple of the layer count is fitted as one layer. By
             default 1 to 6 per layer, and a head with an added layer of half the finest stride.
-        img_sizes: Long sides in pixels. By default `img_size` and, if `counts` is None too, the recommended size.
+        img_sizes: Long sides in pixels. By default `img_size`. If `counts` is None too, there are at most six rows,
+            which vary the count, the head and the size around the recommended setting.
         img_size: The current input, as in `fit_model`.
         strides: (layers,) pixels of the current model, by default 8, 16 and 32.
         per_layer: The current model's number of anchors per layer.
@@ -163,12 +166,14 @@ def sweep_problem(
     if problem.rule.is_ratio:  # detectors with another metric do not have yolov5's filter and layers
         advised = recommend_input(problem.boxes, problem.hyp, model_strides)
     advised_size = advised.img_size if advised.reasons else current
-    if img_sizes is None:
-        img_sizes = sorted({current, advised_size}) if counts is None and problem.factors == [1] else [current]
-    sizes = np.ravel(img_sizes).tolist()
-    for size in sizes:
-        check_above(size, "img_sizes", 0)
-    heads = _list_heads(counts, model_strides, per_layer, problem.rule.is_ratio)
+    if counts is None and img_sizes is None:
+        variants = _list_default_variants(problem, per_layer, current, advised_size)
+    else:
+        sizes = [current] if img_sizes is None else np.ravel(img_sizes).tolist()
+        for size in sizes:
+            check_above(size, "img_sizes", 0)
+        heads = _list_heads(counts, model_strides, per_layer, problem.rule.is_ratio)
+        variants = [(size, head) for size in sizes for head in heads]
 
     @lru_cache(1)  # consecutive rows share the problem's cached sizes
     def build_variant(size: float, strides: tuple[float, ...]) -> FitProblem:
@@ -176,7 +181,7 @@ def sweep_problem(
 
     rows = []
     current_predictions = _count_predictions(per_layer * len(model_strides), model_strides)
-    for size, n, head in track_progress([(size, *head) for size in sizes for head in heads], "Sweeping", " fits"):
+    for size, (n, head) in track_progress(variants, "Sweeping", " fits"):
         variant = build_variant(size, tuple(head))
         result = refit_anchors(variant, n // len(head), **settings).evaluation
         scores = result.weighted_scores
@@ -199,7 +204,7 @@ def sweep_problem(
     if not rows:
         return Sweep()
 
-    size = min(sizes, key=lambda size: _rank_upward(size, advised_size))
+    size = min((row.img_size for row in rows), key=lambda size: _rank_upward(size, advised_size))
     candidates = [row for row in rows if row.img_size == size]
     for layer_count in len(model_strides) + advised.add_layer, len(model_strides):
         candidates = [row for row in candidates if len(row.strides) == layer_count] or candidates
@@ -218,10 +223,29 @@ def _count_predictions(n: int, strides: list[float]) -> float:
     return n / len(strides) * sum(stride**-2 for stride in strides)
 
 
-def _list_heads(
-    counts: Iterable[int] | None, strides: list[float], per_layer: int, can_add_layer: bool
-) -> list[tuple[int, list[float]]]:
-    """Return the total anchor count and the strides of each candidate head."""
+def _list_default_variants(
+    problem: FitProblem, per_layer: int, current_size: float, advised_size: float
+) -> list[tuple[float, _Head]]:
+    """Return at most six image sizes and heads, each of which changes one setting of the recommended one."""
+    strides = as_numbers(problem.strides)
+    heads = _list_heads(None, strides, per_layer, problem.rule.is_ratio)
+    if not problem.rule.is_ratio:  # only the count is selected
+        return [(current_size, head) for head in heads[-_MAX_DEFAULT_PER_LAYER:]]
+
+    first_count = max(per_layer - 1, 1)
+    nearby_heads = [(len(strides) * count, strides) for count in range(first_count, first_count + 3)]
+    nearby_heads += [head for head in heads if head[1] != strides]
+    if problem.factors != [1]:  # the range of multi-scale training is for the current size
+        return [(current_size, head) for head in nearby_heads]
+    other_sizes = [current_size // 2, current_size * 2]
+    if advised_size != current_size:
+        other_sizes = [current_size, max(current_size, advised_size) * 2]
+    variants = [(advised_size, head) for head in nearby_heads]
+    variants += [(size, (len(strides) * per_layer, strides)) for size in other_sizes]
+    return sorted(variants, key=lambda variant: variant[0])
+
+
+def _list_heads(counts: Iterable[int] | None, strides: list[float], per_layer: int, can_add_layer: bool) -> list[_Head]:
     if counts is None:
         heads = [(len(strides) * count, strides) for count in range(1, max(_MAX_DEFAULT_PER_LAYER, per_layer) + 1)]
         if can_add_layer and min(strides) > P2_STRIDE:

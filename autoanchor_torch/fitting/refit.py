@@ -23,13 +23,11 @@ from .objective import (
     LABEL_WEIGHT,
     MIN_GAIN,
     RECALL_WEIGHT,
-    WeightedSizes,
     build_constraints,
     build_training_sizes,
-    remove_prior,
 )
 from .problem import FitProblem
-from .unused import reset_unused_anchors
+from .unused import get_trained_sizes, reset_unused_anchors
 
 Quantizer = Callable[[Tensor], Tensor]
 """Converts anchors (layers, per layer, 2) to the values that a model would store."""
@@ -151,22 +149,22 @@ def _search_by_layer(
         label_weight = LABEL_WEIGHT * label_factor
         sizes = build_training_sizes(problem.label_bins, problem.input_size, finest_stride, problem.hyp, label_weight)
     histogram = build_histogram(*sizes)
-    max_label = problem.max_label * problem.max_factor
-    max_size = problem.input_size * problem.max_factor
-    constraints = build_constraints(problem.strides, config.n, max_label, max_size, by_stride)
+    constraints = build_search_constraints(problem, config.n, by_stride)
     config = replace(config, min_gain=MIN_GAIN)
     anchors, generations = run_on_device(
         problem.device,
         lambda device: run_search(histogram.to(device), config, problem.factors, constraints=constraints),
     )
-    wh, weights = remove_prior(sizes)
-    if problem.factors != [1]:  # the extreme factors decide which anchors have a match
-        wh = torch.cat([wh * problem.factors[0], wh, wh * problem.factors[-1]])
-        weights = weights.repeat(3)
-    anchors = reset_unused_anchors(
-        anchors.cpu(), WeightedSizes(wh, weights), problem.rule, problem.strides, constraints
-    )
-    return finalize_anchors(anchors, problem.strides, max_size), generations
+    trained_sizes = get_trained_sizes(sizes, problem.factors)
+    anchors = reset_unused_anchors(anchors.cpu(), trained_sizes, problem.rule, problem.strides, constraints)
+    return finalize_anchors(anchors, problem.strides, problem.input_size * problem.max_factor), generations
+
+
+def build_search_constraints(problem: FitProblem, n: int, by_stride: bool = True) -> SlotConstraints:
+    """Return the limits of the default objective for `n` anchors, which are ordered by stride."""
+    max_label = problem.max_label * problem.max_factor
+    max_size = problem.input_size * problem.max_factor
+    return build_constraints(problem.strides, n, max_label, max_size, by_stride)
 
 
 def _search_plain(problem: FitProblem, config: SearchConfig) -> tuple[Tensor, int]:

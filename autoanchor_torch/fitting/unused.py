@@ -10,11 +10,20 @@ from torch import Tensor
 from ..ops.layers import get_min_resolved_sides
 from ..ops.metrics import MatchRule
 from ..ops.objective import SlotConstraints
-from .objective import WeightedSizes
+from .objective import WeightedSizes, remove_prior
 
 # Fractions of the sizes' weight. The loss trains every anchor that matches, so one that is never the best may be used.
-_MAX_UNUSED_MATCHES = 0.01
+_MAX_UNUSED_MATCHES = 0.04
 _MAX_UNUSED_BEST_MATCHES = 0.001
+
+
+def get_trained_sizes(sizes: WeightedSizes, factors: list[float]) -> WeightedSizes:
+    """Return those of the objective's `sizes` that training has, under the resize `factors` of multi-scale training."""
+    wh, weights = remove_prior(sizes)
+    if factors == [1]:
+        return WeightedSizes(wh, weights)
+    # The extreme factors decide which anchors have a match.
+    return WeightedSizes(torch.cat([wh * factors[0], wh, wh * factors[-1]]), weights.repeat(3))
 
 
 def reset_unused_anchors(
@@ -47,7 +56,7 @@ def reset_unused_anchors(
 
 
 def find_unused_anchors(anchors: Tensor, sizes: WeightedSizes, rule: MatchRule) -> Tensor:
-    """Return a mask (n,) of the `anchors` (n, 2) that match under 1% of `sizes`, and are best for under 0.1%."""
+    """Return a mask (n,) of the `anchors` (n, 2) that match under 4% of `sizes`, and are best for under 0.1%."""
     scores = torch.threshold_(rule.similarity(sizes.wh.T.contiguous(), anchors.T), rule.cutoff, 0)
     matched_weights = scores.sign().mul_(sizes.weights)
     best_weights = scores.eq_(scores.amax(0)).mul_(matched_weights)

@@ -16,9 +16,11 @@ from .._constants import MIN_BPR
 from .._formatting import as_numbers, format_pairs, format_yaml_block
 from .._logging import logger
 from ..datasets.boxes import InputSize, check_input_size, load_boxes
-from ..diagnostics.advice import describe_dropping, list_quick_findings, warn_of_few_sizes, warn_of_small_labels
+from ..diagnostics.advice import list_quick_findings, warn_of_few_sizes, warn_of_small_labels
+from ..diagnostics.anchor_notes import format_annotated_block
 from ..diagnostics.background_plot import save_plot_in_background
 from ..diagnostics.metrics import FitMetrics
+from ..diagnostics.verdict import describe_dropping
 from ..fitting.evaluation import Evaluation
 from ..fitting.problem import FitProblem, build_problem, log_assumed_strides
 from ..fitting.refit import refit_anchors
@@ -34,8 +36,8 @@ from ..ops.validation import ArrayLike, Scales, as_strides
 from .introspection import TrainerRun, find_trainer_run, is_being_built, use_trainer_log
 
 _MULTI_SCALE_FACTORS = 0.5, 1.5  # of the trainer's --multi-scale
-_FORCE_REMEDY = "To try it, pass force=True or use `autoanchor run --force`"
 _LOGGED_DIGITS = 4
+_ANNOTATED_LABELS = 2000
 
 
 @use_trainer_log()
@@ -127,7 +129,7 @@ def check_anchors(
     with _warn_on_error("anchors.yaml or anchors.png was not saved"):
         _save_to_run_directory(run, current.evaluation, refitted)
     if refitted is None:
-        _log_anchors("In effect", original.anchors, head.strides)
+        _log_annotated_anchors("In effect", current.evaluation, is_refitted=False)
     else:
         _log_refit(run, current.evaluation, refitted)
 
@@ -294,7 +296,7 @@ def _log_advice(metrics: FitMetrics, is_refitted: bool) -> None:
             logger.warning(message)
     if warning := describe_dropping(metrics):
         logger.warning(warning)
-    for finding in list_quick_findings(metrics, None if is_refitted else _FORCE_REMEDY):
+    for finding in list_quick_findings(metrics, is_refitted):
         logger.log(finding.level, finding.message)
 
 
@@ -306,7 +308,14 @@ def _log_refit(run: TrainerRun, previous: Evaluation, result: Evaluation) -> Non
         reuse = "They are for this generation: training with hyp_evolve.yaml fits those of the best one"
     else:
         reuse = "To reuse them, paste into the model *.yaml"
-    _log_anchors(f"Done. The model has the new anchors. {reuse}", result.anchors, result.problem.strides)
+    _log_annotated_anchors(f"Done. The model has the new anchors. {reuse}", result, is_refitted=True)
+
+
+def _log_annotated_anchors(title: str, evaluation: Evaluation, is_refitted: bool) -> None:
+    block = None
+    with _warn_on_error("no advice on the anchors"):
+        block = format_annotated_block(evaluation, _LOGGED_DIGITS, _ANNOTATED_LABELS, explain_anchors=is_refitted)
+    logger.info(f"{title}:\n{block or format_yaml_block(evaluation.anchors, None, _LOGGED_DIGITS)}")
 
 
 def _log_anchors(title: str, anchors: Tensor, strides: Tensor | None) -> None:

@@ -1,0 +1,160 @@
+"""The commands that carry out the recommendation of `check`: a refit into a new model file, and the training."""
+
+from __future__ import annotations
+
+import itertools
+import logging
+import math
+import os
+import re
+from argparse import Namespace
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+from .._formatting import format_command
+from ..datasets.boxes import as_boxes
+from ..diagnostics.darknet import DarknetReport
+from ..diagnostics.report import FitReport
+from ..diagnostics.verdict import report_loader_problems
+from ..fitting.evaluation import Evaluation
+from ..fitting.hyperparameters import resolve_hyp
+from ..fitting.problem import FitProblem
+from ..models.anchors import ModelAnchors
+from ..models.io import is_writable
+from .inputs import list_options
+
+_FIT_OPTIONS = (
+    "split",
+    "data_format",
+    "single_cls",
+    "stretch",
+    "hyp",
+    "thr",
+    "max_aspect",
+    "rect",
+    "multi_scale",
+    "strides",
+    "min_bpr",
+)
+_TRAINER_OPTIONS = "hyp", "rect", "single_cls"
+_YAML_SUFFIXES = ".yaml", ".yml"
+_PRETRAINED_NAME = re.compile(r"yolov5[nsmlx]6?(-seg)?(?![a-z0-9])")
+
+
+class Plan(NamedTuple):
+    title: str = ""
+    commands: tuple[str, ...] = ()
+
+    def to_text(self) -> str:
+        if not self.commands:
+            return ""
+        return "\n  ".join([f"{self.title}:", *self.commands])
+
+
+def build_darknet_plan(args: Namespace, report: DarknetReport) -> Plan:
+    if report.good:
+        return Plan()
+    output = _choose_output(args.model)
+    return Plan(f"Next, refit the anchors, and train with {output}", (_format_fit_command(args, output),))
+
+
+def build_plan(args: Namespace, report: FitReport, model: ModelAnchors | None) -> Plan:
+    """Return the plan for the `check` with `args`, whose `model` is None without --model."""
+    if any(finding.level == logging.ERROR for finding in report_loader_problems(report.boxes)):
+        return Plan()  # the repaired labels may need another plan
+
+    evaluation = report.evaluation
+    size = report.recommended_img_size
+    if size != round(max(report.boxes.input_size)):
+        args = _resize_options(args, evaluation.problem, size)
+        resized = replace(evaluation.problem, boxes=as_boxes(report.boxes, args.img_size))
+        evaluation = Evaluation(resized, evaluation.anchors)
+    problem = evaluation.problem
+    needs_refit = evaluation.has_placeholders or (bool(evaluation.failure) and problem.max_bpr > problem.min_bpr)
+    can_train = _can_build_train_command(args, problem, model)
+    output = None
+    if needs_refit and args.model and is_writable(args.model) and not problem.hyp.discards_anchors:
+        output = _choose_output(args.model)
+
+    if not can_train:
+        if not needs_refit:
+            return Plan()
+        title = f"Next, refit the anchors, and train at {size} px with {output or 'them'}"
+        return Plan(title, (_format_fit_command(args, output),))
+    train_command = _build_train_command(args, output or args.model, size)
+    own_options = "--epochs and --batch-size" if "--weights" in train_command else "--weights and other options"
+    commands = (format_command(train_command),)
+    action = f"train at {size} px"
+    if output:
+        commands = (_format_fit_command(args, output), *commands)
+        action = f"refit the anchors for {size} px, and train"
+    elif needs_refit:
+        action += ", which refits the anchors first"
+    return Plan(f"Next, {action}. Add your own {own_options}", commands)
+
+
+def _resize_options(args: Namespace, problem: FitProblem, size: int) -> Namespace:
+    """Return a copy of `args` whose sizes are for the long side `size` instead of that of `problem`."""
+    long_side = max(problem.boxes.input_size)
+    stride = float(problem.strides.max())
+    resized = Namespace(**vars(args))
+    sides = (math.ceil(side * size / long_side / stride) * stride for side in problem.boxes.input_size)
+    resized.img_size = tuple(min(math.ceil(side), size) for side in sides)
+    if args.multi_scale:
+        resized.multi_scale = [round(side * size / long_side) for side in args.multi_scale]
+    return resized
+
+
+def _choose_output(model_path: str) -> str:
+    """Return an unused file name in the working directory, which is writable where a trainer's package may not be."""
+    path = Path(model_path)
+    stem = re.sub(r"-fitted\d*$", "", path.stem)
+    names = (f"{stem}-fitted{number}{path.suffix}" for number in itertools.chain([""], itertools.count(2)))
+    return next(name for name in names if not os.path.lexists(name))
+
+
+def _format_fit_command(args: Namespace, output: str | None) -> str:
+    arguments = ["autoanchor", "fit", args.data]
+    if args.model:
+        arguments += ["--model", args.model]
+    if args.img_size:
+        width, height = args.img_size
+        arguments += ["--img-size", str(width) if width == height else f"{width}x{height}"]
+    arguments += list_options(args, _FIT_OPTIONS)
+    if output:
+        arguments += ["--output", output]
+    return format_command(arguments)
+
+
+def _can_build_train_command(args: Namespace, problem: FitProblem, model: ModelAnchors | None) -> bool:
+    """Return whether the options of yolov5's train.py can express the dataset, the model and the matching rule."""
+    if not args.data.lower().endswith(_YAML_SUFFIXES) or args.split != "train" or problem.boxes.stretched:
+        return False
+    width, height = problem.boxes.input_size
+    if width != height or problem.hyp.anchor_t != resolve_hyp(args.hyp).anchor_t:
+        return False
+    if model is None:
+        return args.strides is None
+    return model.unbuilt or args.model.lower().endswith(".pt")  # an unbuilt model is a file with a `head:`
+
+
+def _build_train_command(args: Namespace, model_path: str | None, size: int) -> list[str]:
+    """Return a command with the launcher, since the trainer's own check may replace anchors that pass this one."""
+    script = "train.py"
+    model_options = []
+    if model_path and is_writable(model_path):
+        model_options = ["--cfg", model_path]
+        # The trainer's default weights are yolov5s's, of which another model loads few.
+        if pretrained := _PRETRAINED_NAME.match(Path(model_path).stem):
+            model_options += ["--weights", f"{pretrained[0]}.pt"]
+            if pretrained[1]:
+                script = "segment/train.py"
+    elif model_path:
+        model_options = ["--weights", model_path]
+
+    arguments = ["autoanchor", "run", *list_options(args, ["min_bpr"]), script, "--data", args.data, *model_options]
+    arguments += ["--img", str(size), *list_options(args, _TRAINER_OPTIONS)]
+    if args.multi_scale:
+        arguments.append("--multi-scale")
+    return arguments
