@@ -80,7 +80,7 @@ def test_head_keeps_grid_units_of_a_yolov5_head(buffer):
         ({"anchors": COCO}, 1),
         ({"anchors": COCO, "stride": None}, 1),
         ({"anchors": COCO, "anchor_grid": COCO * 2}, 1),
-        ({"anchors": make_placeholders(3, 3)}, 1),
+        ({"anchors": make_placeholders(3, 3)}, SCALE),
         ({"anchors": COCO / 20, "yaml": {"anchors": (COCO / 20).flatten(1).tolist()}}, 1),
         ({"anchors": COCO / 20, "anchor_unit": "pixels"}, 1),
         ({"anchors": COCO / SCALE}, SCALE),

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..ops.layers import get_default_strides, make_placeholders
+from ..ops.layers import get_default_strides
 
 PIXELS = "pixels"
 GRID = "grid"
@@ -36,20 +36,17 @@ def get_declared_unit(module: Any) -> str | None:
 def match_unit(values: Tensor, strides: Tensor | None, references: Iterable[Tensor]) -> str | None:
     """Return the unit in which `values` (layers, per layer, 2) equal one of `references`, which are in pixels."""
     for pixels in references:
-        if are_close(values, pixels):
-            return PIXELS
-        if strides is not None and are_close(values * strides.view(-1, 1, 1), pixels):
-            return GRID
+        is_pixels = are_close(values, pixels)
+        is_grid = strides is not None and are_close(values * strides.view(-1, 1, 1), pixels)
+        if is_pixels != is_grid:  # zeros are equal in both units
+            return PIXELS if is_pixels else GRID
     return None
 
 
 def infer_unit(values: Tensor, strides: Tensor | None) -> str | None:
     """Return the unit that the sizes of `values` (layers, per layer, 2) imply, or None if it is ambiguous."""
-    layer_count, per_layer, _ = values.shape
-    if per_layer > 1 and values.equal(make_placeholders(layer_count, per_layer)):  # never divided by the strides
-        return PIXELS
     if strides is None:
-        strides = get_default_strides(layer_count)
+        strides = get_default_strides(len(values))
     longest_side = float((values.nan_to_num(posinf=0) * strides.view(-1, 1, 1)).max())
     cell_count = longest_side / max(float(strides.max()), 32)
     if cell_count > _MAX_PLAUSIBLE_CELLS:
