@@ -5,6 +5,7 @@ python -m benchmarks.offline MODULE [ARGS...]   prepares the process, then runs 
 
 import importlib.machinery
 import importlib.util
+import multiprocessing.spawn
 import os
 import runpy
 import shutil
@@ -32,9 +33,27 @@ def block_network(event, args):
         raise OSError("offline")
 
 
+class ChildPreparation:
+    """Calls `prepare` when it is unpickled, which a spawned process does before it imports the trainer."""
+
+    def __init__(self, work_directory: Path) -> None:
+        self.work_directory = work_directory
+
+    def __reduce__(self):
+        return importlib.import_module("benchmarks.offline").prepare, (self.work_directory,)
+
+
+def prepare_spawned_processes(work_directory: Path) -> None:
+    """Extend `prepare` to data loader workers that are not forked, as on Windows and macOS."""
+    get_data = multiprocessing.spawn.get_preparation_data
+    preparation = ChildPreparation(work_directory)
+    multiprocessing.spawn.get_preparation_data = lambda name: {**get_data(name), "offline": preparation}
+
+
 def prepare(work_directory: Path) -> None:
     """Block the network and stub the imports of old trainers. Their settings and font go into `work_directory`."""
     sys.addaudithook(block_network)
+    prepare_spawned_processes(work_directory)
     work_directory.mkdir(parents=True, exist_ok=True)
     os.environ.update(
         YOLOV5_CONFIG_DIR=str(work_directory),
@@ -55,7 +74,8 @@ def prepare(work_directory: Path) -> None:
     import torch
 
     for font in "Arial.ttf", "Arial.Unicode.ttf":  # the second is required for class names beyond ASCII
-        shutil.copy(Path(matplotlib.get_data_path(), "fonts/ttf/DejaVuSans.ttf"), work_directory / font)
+        if not (work_directory / font).exists():
+            shutil.copy(Path(matplotlib.get_data_path(), "fonts/ttf/DejaVuSans.ttf"), work_directory / font)
     stubs = {
         "pkg_resources": {"parse_version": packaging.version.parse},
         "roboflow": {"Roboflow": None},
