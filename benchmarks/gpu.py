@@ -141,7 +141,7 @@ def main():
     triton = importlib.import_module("triton").__version__ if importlib.util.find_spec("triton") else None
     output = args.out or common.RESULTS / f"gpu_{re.sub('[^A-Za-z0-9]+', '_', gpu_name)}.csv"
     table = common.Table(output, gpu=gpu_name, cuda=torch.version.cuda, triton=triton)
-    tests = [sys.executable, "-m", "pytest", "-q", "-m", "cuda"]
+    tests = [sys.executable, "-m", "pytest", "-q", "-p", "no:xdist", "-m", "cuda"]
     status = 0 if is_dry_run or args.skip_tests else subprocess.run(tests, cwd=hosts.ROOT).returncode
 
     sources = common.list_sources(None, [1000] if is_dry_run else [1000, 30_000, 10_000_000])

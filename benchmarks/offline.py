@@ -40,6 +40,7 @@ class ChildPreparation:
         self.work_directory = work_directory
 
     def __reduce__(self):
+        # By its module's name, since `__main__` is the trainer by then.
         return importlib.import_module("benchmarks.offline").prepare, (self.work_directory,)
 
 
@@ -103,7 +104,11 @@ def prepare(work_directory: Path) -> None:
     torch.Tensor.clamp_ = lambda t, *a, **k: clamp_(t, *(a if t.is_floating_point() else map(int, a)), **k)
 
 
-if __name__ == "__main__":
+def main() -> None:
     prepare(Path(os.environ.get("YOLOV5_CONFIG_DIR", ".")).resolve())
     del sys.argv[0]
     runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,6 +1,7 @@
 """Slow, obvious definitions to test against, and small inputs."""
 
 import math
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -111,3 +112,10 @@ def run_python(*args, status=0, **options):
     )  # fmt: skip
     assert done.returncode == status, done.stdout[-4000:]
     return done.stdout
+
+
+def get_launcher_arguments(process_count, module="torch.distributed.run"):
+    """Return the interpreter's arguments that start `process_count` ranks, on a free port of the loopback interface."""
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        port = server.getsockname()[1]
+    return "-m", module, f"--nproc_per_node={process_count}", "--master_addr=127.0.0.1", f"--master_port={port}"

@@ -1,6 +1,6 @@
 """Runs inside a real trainer's environment, and compares the targets of its loader with the simulated ones.
 
-python -m benchmarks.offline tests.loader_probe PACKAGE_PREFIX HYP_YAML IMAGES POLYGON_IMAGES IMG_SIZE SAMPLES
+python -m tests.trainer_launcher tests.loader_probe PACKAGE_PREFIX HYP_YAML IMAGES POLYGON_IMAGES IMG_SIZE SAMPLES
 """
 
 import importlib

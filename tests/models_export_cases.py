@@ -1,6 +1,6 @@
 """Runs inside a real trainer's environment: builds a tiny model for each case, and runs the trainer's export script.
 
-python -m benchmarks.offline tests.models_export_cases PACKAGE_PREFIX EXPORT_MODULE CASES_JSON
+python -m tests.trainer_launcher tests.models_export_cases PACKAGE_PREFIX EXPORT_MODULE CASES_JSON
 """
 
 import importlib

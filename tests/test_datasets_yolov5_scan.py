@@ -81,7 +81,7 @@ def test_yolov5_scan_equals_the_real_loader(tmp_path, monkeypatch):
 
     write_file(tmp_path / "run_loader.py", LOADER_SCRIPT)
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, (trainer, ROOT)))}
-    run_python("-m", "benchmarks.offline", "run_loader", data, "result.json", cwd=tmp_path, env=environment)
+    run_python("-m", "tests.trainer_launcher", "run_loader", data, "result.json", cwd=tmp_path, env=environment)
     class_count, classes = json.loads((tmp_path / "result.json").read_text())
     assert scan.image_count - scan.discarded_image_count - 1 == len(classes)  # yolov5 does not list the GIF
     assert scan.label_count - scan.discarded_label_count - scan.unread_label_count == sum(map(len, classes.values()))

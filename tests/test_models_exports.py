@@ -58,7 +58,7 @@ def exported(tmp_path_factory):
             path = os.pathsep.join([str(ROOT), str(hosts.get_directory(release))])
             env = {**os.environ, "PYTHONPATH": path, "YOLOV5_CONFIG_DIR": str(work)}
             arguments = script[: script.index(".") + 1], script, json.dumps(CASES[release])
-            run_python("-m", "benchmarks.offline", "tests.models_export_cases", *arguments, cwd=work, env=env)
+            run_python("-m", "tests.trainer_launcher", "tests.models_export_cases", *arguments, cwd=work, env=env)
             directories[release] = work
         return directories[release]
 

@@ -1,6 +1,6 @@
 import copy
-import subprocess
-import sys
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
 import pytest
@@ -20,7 +20,7 @@ from benchmarks.training import (
     thin_objects,
     tiles,
 )
-from tests.helpers import write_file
+from tests.helpers import run_python, write_file
 
 
 @pytest.fixture
@@ -104,25 +104,18 @@ def test_format_summary_averages_relative_differences_within_one_setting():
     assert "mean relative difference of ours from yolov5 over 2 datasets: +15.0%" in run_table.format_summary(rows)
 
 
-def run_python(*arguments):
-    """Run Python in a subprocess, because importing yolov5 offline patches torch and numpy. Return its output."""
+def skip_without_yolov5():
     if not hosts.get_directory(hosts.RELEASES[0]).exists():
         pytest.skip("yolov5 is not installed: run `python -m benchmarks.hosts`")
-    command = [sys.executable, *map(str, arguments)]
-    result = subprocess.run(command, cwd=hosts.ROOT, capture_output=True, text=True, timeout=300)
-    assert result.returncode == 0, result.stderr
-    return result.stdout
 
 
-def run_with_yolov5(function, directory):
-    script = f"""
-import pathlib, sys
-from benchmarks.training import paired_data
-from tests.test_training_benchmark import {function.__name__} as function
-paired_data.import_yolov5(pathlib.Path(sys.argv[1]))
-function(pathlib.Path(sys.argv[1]))
-"""
-    run_python("-c", script, directory)
+@pytest.fixture(scope="module")
+def yolov5_process(tmp_path_factory):
+    """One subprocess for all comparisons, because importing yolov5 offline patches torch and numpy."""
+    skip_without_yolov5()
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as executor:
+        executor.submit(paired_data.import_yolov5, tmp_path_factory.mktemp("yolov5")).result()
+        yield executor
 
 
 def compare_loss(directory):
@@ -133,8 +126,8 @@ def compare_loss(directory):
 
 
 @pytest.mark.trainer
-def test_detection_loss_matches_yolov5_in_value_and_gradient(tmp_path):
-    run_with_yolov5(compare_loss, tmp_path)
+def test_detection_loss_matches_yolov5_in_value_and_gradient(yolov5_process, tmp_path):
+    yolov5_process.submit(compare_loss, tmp_path).result()
 
 
 def compare_optimizer(directory):
@@ -182,8 +175,8 @@ def compare_optimizer(directory):
 
 
 @pytest.mark.trainer
-def test_arm_matches_torch_sgd_and_yolov5_ema(tmp_path):
-    run_with_yolov5(compare_optimizer, tmp_path)
+def test_arm_matches_torch_sgd_and_yolov5_ema(yolov5_process, tmp_path):
+    yolov5_process.submit(compare_optimizer, tmp_path).result()
 
 
 @pytest.mark.trainer
@@ -196,7 +189,7 @@ fused_norm.MAX_PARTIAL_COUNT = 4  # fewer than the tiles of the second shape
 for shape in (2, 16, 9, 11), (2, 256, 5, 7):
     paired_check.check_fused_norm("cpu", shape)
 """
-    run_python("-c", script)
+    run_python("-c", script, cwd=hosts.ROOT)
 
 
 def compare_heads(directory):
@@ -212,8 +205,8 @@ def compare_heads(directory):
 
 
 @pytest.mark.trainer
-def test_p2_heads_have_four_layers_and_load_pretrained_rows(tmp_path):
-    run_with_yolov5(compare_heads, tmp_path)
+def test_p2_heads_have_four_layers_and_load_pretrained_rows(yolov5_process, tmp_path):
+    yolov5_process.submit(compare_heads, tmp_path).result()
 
 
 def compare_validation(directory):
@@ -237,8 +230,8 @@ def compare_validation(directory):
 
 
 @pytest.mark.trainer
-def test_compute_map_matches_yolov5_validation(tmp_path):
-    run_with_yolov5(compare_validation, tmp_path)
+def test_compute_map_matches_yolov5_validation(yolov5_process, tmp_path):
+    yolov5_process.submit(compare_validation, tmp_path).result()
 
 
 @pytest.mark.parametrize("extent", [30, 70, 2000])
@@ -267,8 +260,8 @@ def compare_tiles(directory):
 
 
 @pytest.mark.trainer
-def test_load_dataset_cuts_tiles_and_preserves_objectness_weight(tmp_path):
-    run_with_yolov5(compare_tiles, tmp_path)
+def test_load_dataset_cuts_tiles_and_preserves_objectness_weight(yolov5_process, tmp_path):
+    yolov5_process.submit(compare_tiles, tmp_path).result()
 
 
 def test_generate_schedule_warms_up_then_decays_and_accumulates():
@@ -282,7 +275,9 @@ def test_generate_schedule_warms_up_then_decays_and_accumulates():
 
 
 @pytest.mark.trainer
+@pytest.mark.skipif("fork" not in multiprocessing.get_all_start_methods(), reason="the benchmark forks its workers")
 def test_paired_main_appends_one_row_per_arm_and_resumes(tmp_path):
+    skip_without_yolov5()
     data, out, weights = (
         thin_objects.write_dataset(tmp_path / "bars", 16, 2),
         tmp_path / "runs.csv",
@@ -293,7 +288,7 @@ def test_paired_main_appends_one_row_per_arm_and_resumes(tmp_path):
     command = ["-m", "benchmarks.training.paired", data, "--weights", weights, "--out", out, "--seeds", 0]
     command += ["--img", 64, "--epochs", 3, "--workers", 1]
     command += ["--arms", "default", "yolov5", "ours", tmp_path / "{dataset}/square.yaml", "ours+p2"]
-    assert "ours minus this" in run_python(*command)
+    assert "ours minus this" in run_python(*command, cwd=hosts.ROOT)
     rows = run_table.read_table(out)[1]
     assert [row["arm"] for row in rows] == ["default", "yolov5", "ours", "square", "ours+p2"]
     assert len({row["anchors"] for row in rows}) == 5

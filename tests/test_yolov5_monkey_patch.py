@@ -12,7 +12,15 @@ from torch.utils.data import ConcatDataset, Dataset, Subset
 
 import autoanchor_torch as at
 from benchmarks.common import make_detector
-from tests.helpers import ROOT, generate_matched_sizes, make_dataset, run_python, score_with_oracle, write_file
+from tests.helpers import (
+    ROOT,
+    generate_matched_sizes,
+    get_launcher_arguments,
+    make_dataset,
+    run_python,
+    score_with_oracle,
+    write_file,
+)
 from tests.yolov5_fixtures import COCO, PLACEHOLDERS, THIN, build_trainable_detector, get_pixel_anchors, train_one_step
 
 STOCK = "".join(
@@ -216,7 +224,7 @@ def test_unpatch_allows_a_step_on_placeholder_anchors(train):
 
 
 def test_run_under_ddp_refits_or_raises_on_every_rank(trainer):
-    torchrun = "-m", "torch.distributed.run", "--nproc_per_node=2", "--master_addr=127.0.0.1", "--master_port=29731"
+    torchrun = get_launcher_arguments(2)
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join([str(ROOT), str(trainer)])}
     output = run_python(*torchrun, *RUN, "-m", "tests.ddp_ranks", trainer, cwd=ROOT, env=environment)
     assert "nothing was" not in output
@@ -270,7 +278,7 @@ def test_run_patches_check_anchors_in_utils_general(tmp_path):
 def test_run_forwards_the_local_rank_of_torch_distributed_launch(trainer):
     script = "import argparse\nparser = argparse.ArgumentParser()\nparser.add_argument('--local_rank')\n"
     write_file(trainer / "job.py", script + TRAIN + "print(parser.parse_args(), check_anchors.__module__)")
-    launch = "-m", "torch.distributed.launch", "--nproc_per_node=1", "--master_addr=127.0.0.1", "--master_port=29733"
+    launch = get_launcher_arguments(1, "torch.distributed.launch")
     assert "Namespace(local_rank='0') autoanchor_torch.yolov5.autoanchor" in run_python(
         *launch, *RUN, trainer / "job.py"
     )

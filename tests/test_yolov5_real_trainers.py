@@ -13,7 +13,7 @@ import yaml
 import autoanchor_torch as at
 from benchmarks import hosts
 from benchmarks.training import thin_objects
-from tests.helpers import ROOT, run_python, score_with_oracle, write_file, write_image
+from tests.helpers import ROOT, get_launcher_arguments, run_python, score_with_oracle, write_file, write_image
 
 pytestmark = pytest.mark.trainer
 NEW, OLD, YOLOV7 = map(hosts.get_directory, hosts.RELEASES)
@@ -75,7 +75,7 @@ class Trainer:
     def run(self, *args, launcher=(), importable=True, status=0):
         path = [ROOT, *([self.top] if importable or self.prefix else []), os.environ.get("PYTHONPATH", "")]
         env = {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, path)), "YOLOV5_CONFIG_DIR": str(self.directory)}
-        return run_python(*launcher, "-m", "benchmarks.offline", *args, cwd=self.directory, env=env, status=status)
+        return run_python(*launcher, "-m", "tests.trainer_launcher", *args, cwd=self.directory, env=env, status=status)
 
     def assert_trained_on_refit(self, output, has_plot=True, scales=None):
         assert output.count("AutoAnchor: Done. The model has the new anchors") == 1
@@ -150,7 +150,7 @@ def test_run_with_force_refits_a_segmentation_model_under_torchrun(source, tmp_p
     # The trainers reject DDP without CUDA, so the rank variables are removed.
     job = "import os, runpy\nfor name in 'RANK', 'LOCAL_RANK': del os.environ[name]\n"
     write_file(tmp_path / "job.py", job + "runpy.run_module('autoanchor_torch', run_name='__main__', alter_sys=True)")
-    torchrun = "-m", "torch.distributed.run", "--nproc_per_node=1", "--master_addr=127.0.0.1", "--master_port=29732"
+    torchrun = get_launcher_arguments(1)
     script = trainer.root / "segment/train.py"
     output = trainer.run(
         "job",

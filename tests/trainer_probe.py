@@ -1,6 +1,6 @@
 """Runs inside a real trainer's environment, and compares its models, functions and loader with this package's.
 
-python -m benchmarks.offline tests.trainer_probe PACKAGE_PREFIX MODEL_YAML DATA_YAML
+python -m tests.trainer_launcher tests.trainer_probe PACKAGE_PREFIX MODEL_YAML DATA_YAML
 """
 
 import copy
