@@ -1,5 +1,7 @@
 """data.yaml, and darknet's .data."""
 
+import os
+
 import pytest
 
 from autoanchor_torch import load_boxes
@@ -39,7 +41,7 @@ def test_load_boxes_lists_the_paths_tried_for_a_missing_directory(tmp_path):
     with pytest.raises(FileNotFoundError) as error:
         load_boxes(write_file(tmp_path / "d.yaml", "path: data\ntrain: images"))
     assert str(tmp_path / "data/images") in str(error.value)
-    with pytest.raises(FileNotFoundError, match="Windows path"):
+    with pytest.raises(FileNotFoundError, match=r"E:.data.images" if os.name == "nt" else "Windows path"):
         load_boxes(write_file(tmp_path / "d.yaml", "path: E:\\data\ntrain: images"))
 
 

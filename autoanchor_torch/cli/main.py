@@ -96,7 +96,12 @@ def _run_trainer(args: Namespace) -> int:
 
 
 def _report_error(error: Exception) -> int:
-    print(f"autoanchor: error: {escape_control_characters(str(error))}", file=sys.stderr)
+    message = str(error)
+    if isinstance(error, OSError) and error.filename:
+        message = f"{error.filename}: {error.strerror}"  # `str` doubles the backslashes of a path
+        if isinstance(error, PermissionError) and os.name == "nt":  # also the error for a sharing violation
+            message += ". If another program has the file open, close it there"
+    print(f"autoanchor: error: {escape_control_characters(message)}", file=sys.stderr)
     return USAGE_ERROR
 
 
