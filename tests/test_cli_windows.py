@@ -39,7 +39,7 @@ def run_with_code_page(monkeypatch, code_page, *arguments):
 def test_main_prints_paths_without_escapes(tmp_path, monkeypatch, code_page, name, expected_encoding):
     data = write_yolo(tmp_path / name, THIN_ROWS)
     output, _ = run_with_code_page(monkeypatch, code_page, "check", data)
-    assert format_command(["autoanchor", "fit", str(data)]) in output.decode(expected_encoding)
+    assert format_command(["--data", str(data)]) in output.decode(expected_encoding)
     _, error = run_with_code_page(monkeypatch, code_page, "check", data.with_name("absent.yaml"))
     assert str(data.with_name("absent.yaml")) in error.decode(expected_encoding)
 
