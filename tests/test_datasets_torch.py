@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import sys
 from collections import namedtuple
 from types import SimpleNamespace
 
@@ -242,6 +243,7 @@ def test_load_boxes_names_the_remedy_for_a_data_loader():
 
 
 def test_load_boxes_shows_progress_on_a_slow_dataset(monkeypatch, capsys):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     monkeypatch.setattr(_logging, "time", SimpleNamespace(monotonic=itertools.count().__next__))
     assert len(load_boxes(ListDataset(*[(IMAGE, TARGET)] * 5))) == 10
     assert "/5" in capsys.readouterr().err
