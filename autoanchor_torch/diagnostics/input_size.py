@@ -19,12 +19,9 @@ from ..fitting.augmentation import (
 from ..fitting.hyperparameters import Hyp
 from ..ops.metrics import MIN_SIDE
 
-P2_STRIDE = 4
-
 # Fractions of the labels.
 _MIN_SMALL_FRACTION = 0.001  # dropped as too small, for a larger size to be the remedy
 _MAX_SUBCELL_FRACTION = 0.25
-_MIN_LAYER_GAIN = 0.1  # that span a grid cell only with the added layer
 
 _MAX_RECOMMENDED_SIZE = 1280  # pixels; the largest input of yolov5's pretrained models
 _SAMPLED_SHAPES = 200
@@ -95,18 +92,7 @@ def recommend_input(boxes: Boxes, hyp: Hyp, strides: Sequence[float], dropped: D
             f"The images are {native} px, so --img-size {current} enlarges them without adding detail, and the labels "
             f"are large enough without that: for faster training, try {change}, and compare mAP"
         )
-
-    remaining = get_fraction_under(finest, size)
-    add_layer = finest > P2_STRIDE and remaining > _MAX_SUBCELL_FRACTION
-    add_layer = add_layer and remaining - get_fraction_under(finest / 2, size) > _MIN_LAYER_GAIN
-    if add_layer:
-        example = ", as in yolov5-p2.yaml" if finest == 2 * P2_STRIDE else ""
-        reasons.append(
-            f"{format_percent(remaining)} of the labels have a side shorter than the finest stride, {finest:g} px, at "
-            f"--img-size {size}, and {format_percent(get_fraction_under(finest / 2, size))} shorter than "
-            f"{finest / 2:g} px: try adding a layer of stride {finest / 2:g}{example}, and compare mAP"
-        )
-    return Recommendation(size, bool(add_layer), reasons)
+    return Recommendation(size, False, reasons)
 
 
 def _get_quantile(values: np.ndarray, fraction: float) -> float:

@@ -20,10 +20,11 @@ from ..fitting.refit import refit_anchors
 from ..ops.device import Device, limit_threads
 from ..ops.metrics import Metric
 from ..ops.validation import MAX_ANCHORS, ArrayLike, Scales, Sizes, as_strides, check_above, check_count
-from .input_size import P2_STRIDE, Recommendation, recommend_input
+from .input_size import Recommendation, recommend_input
 from .metrics import scores_to_dict
 
 _MAX_DEFAULT_PER_LAYER = 6
+_P2_STRIDE = 4
 _IOU_TOLERANCE = 0.05
 _MIN_RESOLVED = 0.99
 
@@ -206,8 +207,7 @@ def sweep_problem(
 
     size = min((row.img_size for row in rows), key=lambda size: _rank_upward(size, advised_size))
     candidates = [row for row in rows if row.img_size == size]
-    for layer_count in len(model_strides) + advised.add_layer, len(model_strides):
-        candidates = [row for row in candidates if len(row.strides) == layer_count] or candidates
+    candidates = [row for row in candidates if len(row.strides) == len(model_strides)] or candidates
     selected, criterion = _select_count(candidates, per_layer)
     sweep = Sweep(row._replace(recommended=row is selected) for row in rows)
     nearest = "" if size == advised_size else f" (the nearest in this table to the recommended {advised_size:g})"
@@ -248,7 +248,7 @@ def _list_default_variants(
 def _list_heads(counts: Iterable[int] | None, strides: list[float], per_layer: int, can_add_layer: bool) -> list[_Head]:
     if counts is None:
         heads = [(len(strides) * count, strides) for count in range(1, max(_MAX_DEFAULT_PER_LAYER, per_layer) + 1)]
-        if can_add_layer and min(strides) > P2_STRIDE:
+        if can_add_layer and min(strides) > _P2_STRIDE:
             heads.append((per_layer * (len(strides) + 1), as_numbers(as_strides([min(strides) / 2, *sorted(strides)]))))
         return heads
     if not isinstance(counts, Iterable):
