@@ -57,7 +57,9 @@ def test_plan_is_final_on_a_real_dataset(check, shared, tmp_path, name):
     with tarfile.open(shared / f"images/{name}.tar.gz") as archive:
         archive.extraction_filter = getattr(tarfile, "data_filter", None)
         archive.extractall(tmp_path)
-    assert_plan_is_final(check, next(tmp_path.glob("**/data.yaml")), write_file(tmp_path / "model.yaml", MODEL))
+    data = next(tmp_path.glob("**/data.yaml"))
+    for size in 640, 256:
+        assert_plan_is_final(check, data, write_file(tmp_path / "model.yaml", MODEL), "--img", size)
 
 
 def test_plan_passes_the_options_to_both_commands(check, tmp_path):
@@ -75,6 +77,16 @@ def test_plan_passes_the_options_to_both_commands(check, tmp_path):
     assert at.read_anchors("yolov5n-fitted.yaml").anchors.equal(expected.anchors)
 
 
+@pytest.mark.parametrize("options", [[], ["--multi-scale", 160, 480]])
+def test_plan_fits_and_trains_at_the_recommended_size(check, tmp_path, options):
+    data = write_dataset(tmp_path, [[300, 11]] * 9)  # in a 640 px image
+    write_file(tmp_path / "m.yaml", MODEL)
+    fit, train = check(data, "--model", "m.yaml", "--img", 320, *options)["commands"]
+    assert get_option(fit, "--img-size") == get_option(train, "--img") == "480"
+    assert ("--multi-scale 240 720" in " ".join(fit)) == bool(options)
+    assert assert_plan_is_final(check, data, "m.yaml", "--img", 320, *options) == train
+
+
 def test_plan_never_names_an_existing_file_as_the_output(check, tmp_path):
     data = write_dataset(tmp_path, THIN)
     for name in "m.yaml", "m-fitted.yaml":
@@ -83,6 +95,12 @@ def test_plan_never_names_an_existing_file_as_the_output(check, tmp_path):
         fit, _ = check(data, "--model", name)["commands"]
         assert fit[-2:] == ["--output", "m-fitted2.yaml"]
         assert "--write" not in fit
+
+
+@pytest.mark.parametrize("box, count", [([500, 4], 11), ([1.5, 4], 11), ([0.4, 4], 3)])
+def test_plan_is_empty_if_no_anchors_can_pass(check, tmp_path, box, count):
+    result = check(write_dataset(tmp_path, [[30, 30]] * (100 - count) + [box] * count))
+    assert (result["good"], result["commands"]) == (False, [])
 
 
 def test_plan_keeps_anchors_that_pass(check, tmp_path):

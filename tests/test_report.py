@@ -124,7 +124,7 @@ def test_check_fails_if_a_fifth_of_the_labels_is_dropped(tmp_path, run, log):
     assert [label["row"] for label in result["seldom_trained"]] == list(range(81, 101))
     verdict, first, *_ = result["advice"]
     assert "drops 20%" in verdict
-    assert re.search("20%.*--img-size 864.*640 px images", first)
+    assert re.search("20%.*At 864 px", first)
     assert run("check", data, "--model", model, status=1).out.startswith(verdict)
     run("check", data, "--model", model, "--img-size", 864)
 
@@ -133,7 +133,7 @@ def test_check_anchors_counts_small_labels_in_a_periodic_dataset(log):
     wh = generate_matched_sizes(200_000)
     wh[np.arange(len(wh)) // 1000 % 2 == 1] = 5  # every other image
     at.check_anchors(build_scattered_dataset(wh, 1000), make_detector())
-    assert "50% of the labels have a side shorter than the finest stride" in log.text
+    assert "50% of the labels with a side shorter than the finest stride" in log.text
 
 
 def test_check_anchors_accepts_background_images_and_reversed_shapes(log):
@@ -258,44 +258,53 @@ def has_advice(report, text):
 @pytest.mark.parametrize(
     "rows, native_size, expected",
     [
-        ([(990, 30, 30), (10, 1.5, 4)], 640, (640, False)),  # 1% is dropped
-        ([(989, 30, 30), (11, 1.5, 4)], 640, (864, False)),
-        ([(900, 30, 30), (100, 0.5, 4)], 640, (1280, False)),  # the maximum
-        ([(979, 30, 30), (20, 500, 4), (1, 1.5, 4)], 640, (640, False)),  # no size keeps thin labels
-        ([(750, 30, 30), (250, 5, 5)], 1920, (640, False)),  # 25% are under a cell
-        ([(749, 30, 30), (251, 5, 5)], 1920, (1024, False)),
-        ([(749, 30, 30), (251, 5, 5)], 800, (800, True)),
-        ([(749, 30, 30), (251, 5, 5)], 640, (640, True)),
-        ([(600, 30, 30), (99, 5, 5), (301, 3, 3)], 640, (640, False)),  # stride 4 helps under 10%
-        ([(600, 30, 30), (101, 5, 5), (299, 3, 3)], 640, (640, True)),
-        ([(100, 90, 90)], 200, (224, False)),
-        ([(100, 90, 90)], 320, (320, False)),
-        ([(100, 90, 90)], 321, (640, False)),
-        ([(100, 17, 17)], 200, (320, False)),
-        ([(100, 15, 15)], 200, (640, False)),
-        ([(98, 90, 90), (2, 3, 3)], 200, (640, False)),  # a smaller size would drop 2%
+        ([(990, 30, 30), (10, 1.5, 4)], 1920, 640),  # 1% is dropped
+        ([(989, 30, 30), (11, 1.5, 4)], 1920, 864),
+        ([(989, 30, 30), (11, 1.5, 4)], 700, 704),
+        ([(989, 30, 30), (11, 1.5, 4)], 640, 640),  # the images are never enlarged
+        ([(900, 30, 30), (100, 0.5, 4)], 1920, 1280),  # the maximum
+        ([(979, 30, 30), (20, 500, 4), (1, 1.5, 4)], 1920, 640),  # no size keeps thin labels
+        ([(750, 30, 30), (250, 5, 5)], 1920, 640),  # 25% are under a cell
+        ([(749, 30, 30), (251, 5, 5)], 1920, 1024),
+        ([(749, 30, 30), (251, 5, 5)], 800, 800),
+        ([(749, 30, 30), (251, 5, 5)], 640, 640),
+        ([(100, 90, 90)], 200, 640),
     ],
 )
 def test_recommendation_follows_the_labels_and_the_native_size(rows, native_size, expected):
     report = build_report(rows, native_size=native_size)
-    assert report.recommendation[:2] == expected
-    assert report.to_dict()["recommended_img_size"] == expected[0]
-    assert bool(report.recommendation.reasons) == (expected != (640, False))
-    assert at.check_fit(report.boxes.at_scale(expected[0] / 640), COCO).recommendation[:2] == expected
+    result = report.to_dict()
+    assert (result["recommended_img_size"], result["recommended_p2"]) == (expected, False)
+    assert ("input_size" in get_levels(report)) == (expected != 640)
 
 
-def test_recommendation_adds_no_layer_below_stride_4():
-    assert not build_report([(10, 3, 3)], strides=(4, 8, 16)).recommendation.add_layer
+@pytest.mark.parametrize("native_size", [1000, 1280, 1920])
+def test_recommendation_is_final_for_labels_of_integer_pixels(native_size):
+    for side in range(1, 24):
+        for count in 2, 30:  # these decide the filter's criterion, or both
+            sides = np.repeat([side, 90], [count, 100 - count]) * 640 / native_size
+            dataset = build_scattered_dataset(np.stack([sides, sides], 1), native_size=native_size)
+            size = at.check_fit(dataset, COCO).recommended_img_size
+            assert at.check_fit(dataset, COCO, img_size=size).recommended_img_size == size
+
+
+@pytest.mark.parametrize(
+    "small_side, reason", [(1.9, "46% of the labels with a side shorter.* 1024"), (1.1, "3.0% .* too small.* 1184")]
+)
+def test_recommendation_names_the_criterion_that_determines_the_size(small_side, reason):
+    report = build_report([(54, 30, 30), (43, 5, 5), (3, small_side, 4)], native_size=1920)
+    (message,) = report.recommendation.reasons
+    assert re.search(reason, message)
 
 
 def test_check_anchors_logs_the_recommendation_of_check_fit_and_sweep_anchors(log):
-    dataset = build_scattered_dataset(np.vstack([generate_sizes(970, low=4, high=9), [[1.9, 5]] * 15]), native_size=640)
+    dataset = build_scattered_dataset(np.vstack([generate_sizes(970, low=4, high=9), [[1.9, 5]] * 15]))
     model, boxes = make_detector(), at.load_boxes(dataset)
     for _ in "refit", "pass":
         log.clear()
         at.check_anchors(dataset, model)
         lines = at.check_fit(boxes, model).recommendation.reasons
-        assert len(lines) == 2
+        assert len(lines) == 1
         assert all(line in log.text for line in lines)
     assert at.sweep_anchors(boxes, [9], gen=0).reasons[1:] == lines
 

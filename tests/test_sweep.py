@@ -6,7 +6,7 @@ import pytest
 
 import autoanchor_torch as at
 from autoanchor_torch.diagnostics.sweep import SweepRow, _select_count
-from tests.helpers import compute_resolved_fraction, generate_sizes
+from tests.helpers import compute_resolved_fraction, generate_sizes, make_dataset
 
 
 def get_recommended(rows):
@@ -15,20 +15,22 @@ def get_recommended(rows):
 
 
 def test_sweep_anchors_adds_the_recommended_size_and_a_p2_head_by_default():
-    wh = np.vstack([generate_sizes(97, low=3.5, high=6), [[1.5, 4]] * 3])
-    rows = at.sweep_anchors(wh, gen=0)
-    assert [(row.img_size, row.n) for row in rows] == [(640, 9), (864, 6), (864, 9), (864, 12), (864, 12), (1728, 9)]
+    wh = np.repeat([[4.6, 6], [30, 30]], 50, 0)
+    rows = at.sweep_anchors(make_dataset(wh), gen=0)
+    assert [row.img_size for row in rows] == [640, 1120, 1120, 1120, 1120, 1280]
+    assert [row.n for row in rows] == [9, 6, 9, 12, 12, 9]
     assert (rows[0].relative_pixels, rows[0].relative_predictions) == (1, 1)
-    row = get_recommended(rows)
-    assert (row.img_size, row.n, row.strides) == (864, 12, [4, 8, 16, 32])
-    assert row.relative_pixels == pytest.approx((864 / 640) ** 2)
-    assert row.relative_predictions == pytest.approx(3 * (216**2 + 108**2 + 54**2 + 27**2) / 25_200)
+    assert get_recommended(rows) == rows[2]
+    row = rows[4]
+    assert row.strides == [4, 8, 16, 32]
+    assert row.relative_pixels == pytest.approx((1120 / 640) ** 2)
+    assert row.relative_predictions == pytest.approx(3 * (280**2 + 140**2 + 70**2 + 35**2) / 25_200)
 
 
 @pytest.mark.parametrize("low, sizes, expected", [(9, [320, 640, 1280], 640), (1.2, [640, 1280, 2560], 1280)])
 def test_sweep_anchors_marks_the_smallest_size_from_the_recommended_one(low, sizes, expected):
     wh = generate_sizes(300, low=low, high=60)
-    frame = pd.DataFrame(at.sweep_anchors(wh, np.array([3, 9, 12]), np.array(sizes), gen=0))
+    frame = pd.DataFrame(at.sweep_anchors(make_dataset(wh), np.array([3, 9, 12]), np.array(sizes), gen=0))
     assert frame[frame.recommended][["img_size", "n"]].values.tolist() == [[expected, 9]]
     assert frame.dropped[0] == pytest.approx(float((wh.amin(1) * sizes[0] / 640 <= 2).float().mean()), abs=1e-6)
 
@@ -58,8 +60,8 @@ def test_sweep_anchors_retries_as_fit_model_does():
 
 def test_sweep_anchors_by_iou_ignores_the_filter():
     wh = np.repeat([[0.7, 2], [30, 30], [200, 90]], 9, 0)
-    assert "1856 px, so cut the images into tiles" in repr(at.sweep_anchors(wh, [9]))
-    rows = at.sweep_anchors(wh, [1, 3, 5], [640, 2560], metric="iou")
+    assert "train at --img-size 1280" in repr(at.sweep_anchors(make_dataset(wh), [9]))
+    rows = at.sweep_anchors(make_dataset(wh), [1, 3, 5], [640, 2560], metric="iou")
     assert (get_recommended(rows).img_size, get_recommended(rows).n) == (640, 3)
     assert "BPR" not in repr(rows)
 

@@ -16,7 +16,7 @@ from .._formatting import format_command
 from ..datasets.boxes import as_boxes
 from ..diagnostics.darknet import DarknetReport
 from ..diagnostics.report import FitReport
-from ..diagnostics.verdict import report_loader_problems
+from ..diagnostics.verdict import describe_dropping, report_loader_problems
 from ..fitting.evaluation import Evaluation
 from ..fitting.hyperparameters import resolve_hyp
 from ..fitting.problem import FitProblem
@@ -61,17 +61,17 @@ def build_darknet_plan(args: Namespace, report: DarknetReport) -> Plan:
 
 def build_plan(args: Namespace, report: FitReport, model: ModelAnchors | None) -> Plan:
     """Return the plan for the `check` with `args`, whose `model` is None without --model."""
-    if any(finding.level == logging.ERROR for finding in report_loader_problems(report.boxes)):
-        return Plan()  # the repaired labels may need another plan
-
-    evaluation = report.evaluation
     size = report.recommended_img_size
     if size != round(max(report.boxes.input_size)):
-        args = _resize_options(args, evaluation.problem, size)
-        resized = replace(evaluation.problem, boxes=as_boxes(report.boxes, args.img_size))
-        evaluation = Evaluation(resized, evaluation.anchors)
-    problem = evaluation.problem
-    needs_refit = evaluation.has_placeholders or (bool(evaluation.failure) and problem.max_bpr > problem.min_bpr)
+        problem = report.evaluation.problem
+        args = _resize_options(args, problem, size)
+        problem = replace(problem, boxes=as_boxes(report.boxes, args.img_size))
+        report = FitReport(Evaluation(problem, report.evaluation.anchors))
+    if not _can_pass(report):
+        return Plan()
+
+    problem = report.evaluation.problem
+    needs_refit = report.fault is not None
     can_train = _can_build_train_command(args, problem, model)
     output = None
     if needs_refit and args.model and is_writable(args.model) and not problem.hyp.discards_anchors:
@@ -84,7 +84,7 @@ def build_plan(args: Namespace, report: FitReport, model: ModelAnchors | None) -
         return Plan(title, (_format_fit_command(args, output),))
     train_command = _build_train_command(args, output or args.model, size)
     own_options = "--epochs and --batch-size" if "--weights" in train_command else "--weights and other options"
-    commands = (format_command(train_command),)
+    commands: tuple[str, ...] = (format_command(train_command),)
     action = f"train at {size} px"
     if output:
         commands = (_format_fit_command(args, output), *commands)
@@ -92,6 +92,13 @@ def build_plan(args: Namespace, report: FitReport, model: ModelAnchors | None) -
     elif needs_refit:
         action += ", which refits the anchors first"
     return Plan(f"Next, {action}. Add your own {own_options}", commands)
+
+
+def _can_pass(report: FitReport) -> bool:
+    """Return whether some anchors could pass. If not, the labels must change first, and the plan with them."""
+    if any(finding.level == logging.ERROR for finding in report_loader_problems(report.boxes)):
+        return False
+    return not (describe_dropping(report) or report.evaluation.problem.explain_unreachable_bpr())
 
 
 def _resize_options(args: Namespace, problem: FitProblem, size: int) -> Namespace:

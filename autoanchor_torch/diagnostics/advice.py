@@ -13,10 +13,12 @@ from torch import Tensor
 
 from .._formatting import format_percent
 from .._logging import logger
+from ..fitting.augmentation import MAX_DROPPED
 from ..fitting.evaluation import MAX_UNRESOLVED, MIN_CLASS_BOXES, Evaluation, index_classes, join_classes
 from ..fitting.refit import refit_anchors
 from ..ops.device import limit_threads
-from ..ops.metrics import MAX_DECODED_RATIO, TINY_SIDE
+from ..ops.metrics import MAX_DECODED_RATIO, MIN_SIDE, TINY_SIDE
+from .input_size import drops_small_labels
 from .metrics import FitMetrics
 from .verdict import Finding
 
@@ -62,7 +64,7 @@ def list_quick_findings(metrics: FitMetrics, is_refitted: bool) -> list[Finding]
 
 def _list_label_findings(metrics: FitMetrics) -> list[Finding]:
     """Return the findings that no anchors would change."""
-    findings = [*_report_discarded_anchors(metrics), *_report_thin_labels(metrics)]
+    findings = [*_report_discarded_anchors(metrics), *_report_thin_labels(metrics), *_report_small_labels(metrics)]
     return findings + [Finding("input_size", logging.INFO, reason) for reason in metrics.recommendation.reasons]
 
 
@@ -176,6 +178,21 @@ def _report_thin_labels(metrics: FitMetrics) -> Iterator[Finding]:
             f"{format_percent(fraction)} of the labels have an aspect ratio of {metrics.hyp.max_aspect:g} or more, so "
             "the trainer's augmentation drops them at any image size. The limit is ar_thr in the trainer's "
             "box_candidates()",
+        )
+
+
+def _report_small_labels(metrics: FitMetrics) -> Iterator[Finding]:
+    dropped = metrics.dropped_by_reason
+    if not drops_small_labels(dropped):
+        return
+    size = round(max(metrics.boxes.input_size))
+    if metrics.suggested_img_size > size:
+        yield Finding(
+            "small_labels",
+            logging.INFO,
+            f"{format_percent(dropped.too_small)} of the labels have a side of {MIN_SIDE:g} px or less at --img-size "
+            f"{size}, so the trainer's augmentation drops them. At {metrics.suggested_img_size} px, at most "
+            f"{MAX_DROPPED:.0%} are that small",
         )
 
 

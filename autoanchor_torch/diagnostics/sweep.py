@@ -163,7 +163,7 @@ def sweep_problem(
     """`sweep_anchors` on a built problem. `settings` are those of `refit_anchors`."""
     model_strides = as_numbers(problem.strides)
     (current,) = as_numbers(problem.strides.new_tensor([max(problem.boxes.input_size)]))
-    advised = Recommendation(0, False, [])
+    advised = Recommendation(0)
     if problem.rule.is_ratio:  # detectors with another metric do not have yolov5's filter and layers
         advised = recommend_input(problem.boxes, problem.hyp, model_strides)
     advised_size = advised.img_size if advised.reasons else current
@@ -237,9 +237,7 @@ def _list_default_variants(
     nearby_heads += [head for head in heads if head[1] != strides]
     if problem.factors != [1]:  # the range of multi-scale training is for the current size
         return [(current_size, head) for head in nearby_heads]
-    other_sizes = [current_size // 2, current_size * 2]
-    if advised_size != current_size:
-        other_sizes = [current_size, max(current_size, advised_size) * 2]
+    other_sizes = sorted({current_size // 2, current_size, current_size * 2} - {advised_size})[-2:]
     variants = [(advised_size, head) for head in nearby_heads]
     variants += [(size, (len(strides) * per_layer, strides)) for size in other_sizes]
     return sorted(variants, key=lambda variant: variant[0])

@@ -76,6 +76,7 @@ def find_min_img_size(boxes: Boxes, hyp: Hyp, stride: float) -> int:
     if allowed_count < 0:
         allowed_count = int(MAX_DROPPED * len(short))
     side = float(np.partition(short, allowed_count)[allowed_count]) if len(short) else math.inf
+    side *= 1 - 1e-6  # a side that reaches exactly 2 px is dropped, whichever way float32 rounded it
     return math.ceil((math.floor(max(boxes.input_size) * MIN_SIDE / side / stride) + 1) * stride)
 
 
