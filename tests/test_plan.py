@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import yaml
 
 import autoanchor_torch as at
 from autoanchor_torch.cli.main import main
@@ -138,6 +139,19 @@ def test_plan_has_no_train_command_for_settings_that_train_py_cannot_express(che
     assert (result["good"], result["commands"]) == (True, [])
 
 
+def test_plan_names_the_root_that_yolov5_needs_for_relative_paths(check, tmp_path):
+    data = write_dataset(tmp_path / "my #data", THIN)
+    entry = check(data)["prerequisite"].split("`")[1]
+    assert yaml.safe_load(entry) == {"path": str(data.parent)}
+    write_file(data, f"{entry}\ntrain: images/train")
+    assert check(data)["prerequisite"] is None
+
+    write_file(data, f"path: '{data.parent.name}'\ntrain: images/train")
+    assert entry in check(data)["prerequisite"]
+    write_file(tmp_path / "train.py")
+    assert check(data)["prerequisite"] is None
+
+
 def test_check_prints_the_commands_of_its_json_last(tmp_path, run):
     arguments = "check", write_dataset(tmp_path, THIN), "--model", write_file(tmp_path / "m.yaml", MODEL)
     commands = json.loads(run(*arguments, "--format", "json", status=1).out)["commands"]
@@ -149,7 +163,7 @@ def test_check_prints_the_commands_of_its_json_last(tmp_path, run):
 @pytest.mark.parametrize("source", [NEW, OLD], ids=lambda source: source.name)
 def test_real_trainer_runs_the_plan_with_a_model_file_and_with_a_checkpoint(check, tmp_path, source):
     trainer = Trainer(source, tmp_path)
-    options = "--img", 128, "--hyp", trainer.hyp, "--rect"
+    options = "--img", 128, "--hyp", trainer.hyp, "--rect", "--single-cls"
 
     def run_training(command, name, *extra):
         index = command.index("train.py")

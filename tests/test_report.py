@@ -239,7 +239,7 @@ def test_check_takes_defaults_from_a_checkpoint(tmp_path, run):
 def test_repr_equals_the_output_of_the_command(tmp_path, run):
     data = write_dataset(tmp_path, generate_matched_sizes(40))
     boxes = at.load_boxes(data)
-    assert repr(at.check_fit(boxes, COCO)) == run("check", data).out.partition("\n\nNext, ")[0]
+    assert repr(at.check_fit(boxes, COCO)) == run("check", data).out.partition("\n\nFirst ")[0]
     assert at.format_anchors(at.fit_model(boxes).anchors, strides=(8, 16, 32)) in repr(at.fit_model(boxes))
 
 

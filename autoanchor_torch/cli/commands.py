@@ -71,7 +71,7 @@ def run_check(args: Namespace, read_labels: LabelReader) -> int:
         report = FitReport(Evaluation(problem, model.as_built().anchors))
         plan = build_plan(args, report, given_model)
     if args.format == "json":
-        print(json.dumps({**report.to_dict(), "commands": plan.commands}))
+        print(json.dumps({**report.to_dict(), "commands": plan.commands, "prerequisite": plan.prerequisite}))
     else:
         print(report.to_text(args.limit, plan.to_text()))
     if args.plot:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import json
 import logging
 import math
 import os
@@ -14,6 +15,7 @@ from typing import NamedTuple
 
 from .._formatting import format_command
 from ..datasets.boxes import as_boxes
+from ..datasets.data_yaml import find_missing_root
 from ..diagnostics.darknet import DarknetReport
 from ..diagnostics.report import FitReport
 from ..diagnostics.verdict import describe_dropping, report_loader_problems
@@ -45,11 +47,13 @@ _PRETRAINED_NAME = re.compile(r"yolov5[nsmlx]6?(-seg)?(?![a-z0-9])")
 class Plan(NamedTuple):
     title: str = ""
     commands: tuple[str, ...] = ()
+    prerequisite: str | None = None  # an edit that the commands depend on
 
     def to_text(self) -> str:
         if not self.commands:
             return ""
-        return "\n  ".join([f"{self.title}:", *self.commands])
+        text = "\n  ".join([f"{self.title}:", *self.commands])
+        return f"{self.prerequisite}\n{text}" if self.prerequisite else text
 
 
 def build_darknet_plan(args: Namespace, report: DarknetReport) -> Plan:
@@ -91,7 +95,15 @@ def build_plan(args: Namespace, report: FitReport, model: ModelAnchors | None) -
         action = f"refit the anchors for {size} px, and train"
     elif needs_refit:
         action += ", which refits the anchors first"
-    return Plan(f"Next, {action}. Add your own {own_options}", commands)
+    return Plan(f"Next, {action}. Add your own {own_options}", commands, _describe_missing_root(args.data))
+
+
+def _describe_missing_root(data_path: str) -> str | None:
+    root = find_missing_root(data_path)
+    if root is None:
+        return None
+    entry = f"path: {json.dumps(root, ensure_ascii=False)}"  # a JSON string is valid YAML
+    return f"First set `{entry}` in {data_path}: yolov5 resolves relative paths against its own directory."
 
 
 def _can_pass(report: FitReport) -> bool:

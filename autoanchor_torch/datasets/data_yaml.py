@@ -39,6 +39,29 @@ def read_data_yaml(path: str, split: str, data_format: str | None) -> Annotation
     )
 
 
+def find_missing_root(path: str) -> str | None:
+    """Return the absolute `path:` that yolov5 needs in the data.yaml `path`, or None if it finds the images as it is.
+
+    yolov5 resolves relative paths against its own directory, which has a train.py, and not against the file's.
+    """
+    path = os.path.abspath(os.path.expanduser(path))
+    config, _ = parse_yaml(read_text(path, MAX_YAML_BYTES), path)
+    (source, *_), _ = _locate_split(config, path, "train")
+    entry = normalize_path(config["train"][0] if isinstance(config["train"], list) else config["train"])
+    root = "" if config.get("path", "") in _YAML_NULLS else normalize_path(config["path"])
+    if os.path.isabs(os.path.join(root, entry)):
+        return None
+
+    def has_source(directory: Path) -> bool:
+        candidates = directory / root / entry, directory / root / entry.removeprefix("../")
+        return any(os.path.exists(candidate) and candidate.samefile(source) for candidate in candidates)
+
+    directories = [directory for directory in (*Path(path).parents, Path.cwd()) if has_source(directory)]
+    if not directories or any(os.path.isfile(directory / "train.py") for directory in directories):
+        return None
+    return os.path.normpath(directories[0] / root)
+
+
 def _get_class_names(config: dict[str, Any]) -> dict[int, str]:
     names = config.get("names")
     if isinstance(names, list):

@@ -83,7 +83,7 @@ class DarknetReport:
         return [finding.message for finding in self.findings]
 
     def to_dict(self) -> dict[str, Any]:
-        """Return what `autoanchor check --format json` prints, without `commands`."""
+        """Return what `autoanchor check --format json` prints, without the plan."""
         boxes, heads = self.boxes, self.heads
         return {
             **anchors_to_dict([heads.table[list(mask)] for mask in heads.masks], heads.table.new_tensor(heads.strides)),

@@ -45,7 +45,7 @@ class FitReport(FitMetrics):
         return [finding.message for finding in self.findings]
 
     def to_dict(self) -> dict[str, Any]:
-        """Return what `autoanchor check --format json` prints, without `commands`."""
+        """Return what `autoanchor check --format json` prints, without the plan."""
         return {"good": self.good, "hint": self.hint, **findings_to_dict(self.findings), **metrics_to_dict(self)}
 
     def to_text(self, limit: int | None = None, plan: str = "") -> str:
