@@ -5,7 +5,7 @@ from __future__ import annotations
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-__version__ = "0.1.0"
+__version__ = "1.0.0"
 
 # Names load on first use, so that `autoanchor --help` need not wait for torch.
 _EXPORTS = {
