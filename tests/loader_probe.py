@@ -14,7 +14,7 @@ import torch
 import yaml
 
 import autoanchor_torch as at
-from autoanchor_torch.fitting.hyperparameters import get_dataset_hyp
+from autoanchor_torch.fitting.hyperparameters import resolve_hyp
 from autoanchor_torch.ops.layers import COCO_ANCHORS
 
 prefix, hyp_path, box_images, polygon_images = sys.argv[1:5]
@@ -49,4 +49,4 @@ for images, changes, rect in CASES:
         simulated = 1 - at.check_fit(dataset, anchors, scales=scales).training_bpr
         print(f"{changes}, rect={rect}, {name}: {real:.4f} of {len(targets)} unmatched, simulated {simulated:.4f}")
         assert abs(simulated - real) <= 0.003 + real / 5
-print(f"probe passed, with an aspect limit of {get_dataset_hyp(dataset).max_aspect:g}")
+print(f"probe passed, with an aspect limit of {resolve_hyp(dataset=dataset).max_aspect:g}")

@@ -2,11 +2,14 @@
 
 import ast
 import json
+import pickle
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 import yaml
+from matplotlib.text import Text
 
 import autoanchor_torch as at
 from autoanchor_torch.fitting.problem import build_problem
@@ -114,6 +117,49 @@ def test_build_problem_prefers_an_argument_then_the_dataset_then_the_model():
     assert get_settings(hyp={"anchor_t": 5}, thr=6)[0] == 6
 
 
+def test_build_problem_keeps_the_settings_of_a_composed_or_pickled_dataset():
+    dataset = make_dataset([[64, 32]] * 9)
+    vars(dataset).update(hyp={"anchor_t": 3}, img_size=1280, mosaic=False)
+    pickled = pickle.loads(pickle.dumps(at.load_boxes(dataset, 1280)))
+    for source in torch.utils.data.Subset(dataset, [1]), pickled:
+        problem = build_problem(source)
+        assert (problem.rule.thr, problem.hyp.mosaic, problem.boxes.input_size) == (3, 0, (1280, 1280))
+    dataset.augment = False
+    assert build_problem(dataset, hyp={"mosaic": 1}).hyp.mosaic == 1
+
+
+def test_evolve_anchors_and_plot_anchors_use_the_threshold_of_the_model():
+    model, wh = make_detector(), generate_sizes(300)
+    model.hyp = {"anchor_t": 2}
+    fit = at.evolve_anchors(wh, model)
+    assert float(fit.bpr) == pytest.approx(score_with_oracle(wh, fit.anchors, 2).bpr)
+    texts = [text.get_text() for text in at.plot_anchors(wh, model).findobj(Text)]
+    assert any(f"{score_with_oracle(wh, COCO, 2).bpr:.4f}" in text for text in texts)
+
+
+@pytest.mark.parametrize("strides", [(8, 16, 32), (32, 16, 8), (8, 16, 32, 4)])
+def test_check_fit_splits_the_result_of_kmean_anchors_among_its_strides(strides):
+    anchors = at.kmean_anchors(THIN, 3 * len(strides), strides=strides)
+    report = at.check_fit(THIN, anchors, strides=strides).to_dict()
+    np.testing.assert_allclose(np.reshape(report["anchors"], (-1, 2)), anchors, rtol=1e-5)
+
+
+def test_check_anchors_given_only_the_head_updates_the_ema_model():
+    model = make_detector()
+    ema = SimpleNamespace(ema=make_detector())
+    at.check_anchors(THIN, model.model[-1])
+    assert torch.equal(get_pixel_anchors(ema.ema), at.fit_model(THIN).anchors)
+
+
+def test_write_anchors_keeps_pixels_in_a_head_with_a_list_as_anchor_grid():
+    head = torch.nn.Module()
+    head.register_buffer("anchors", COCO.clone())
+    head.stride, head.anchor_grid = torch.tensor([8.0, 16, 32]), [torch.zeros(1)] * 3
+    at.write_anchors(head, COCO / 10)
+    assert torch.equal(head.anchors, COCO / 10)
+    assert torch.equal(at.read_anchors(head).anchors, COCO / 10)
+
+
 @pytest.mark.parametrize("value", [None, False])
 def test_build_problem_ignores_the_attributes_of_a_plain_torch_dataset(value):
     class Detection(torch.utils.data.Dataset):
@@ -138,6 +184,8 @@ def test_build_problem_ignores_the_attributes_of_a_plain_torch_dataset(value):
         ("model", lambda: at.fit_model(THIN, [1, 2, 3])),
         ("anchors", lambda: at.check_fit(THIN, [1, 2, 3])),
         ("dataset", lambda: at.kmean_anchors([[1, 2, 3]])),
+        ("hyp", lambda: at.fit_model(THIN, hyp=5)),
+        ("layers", lambda: at.fit_model(THIN, layers=200)),
         ("counts", lambda: at.sweep_anchors(THIN, [0])),
         ("per_layer", lambda: at.fit_by_layer(THIN, (8, 16, 32), per_layer=200)),
     ],
@@ -152,7 +200,8 @@ def test_evolve_anchors_accepts_weights_by_name():
     assert torch.equal(at.evolve_anchors(THIN, COCO[0], weights="small").anchors, expected)
 
 
-def test_results_do_not_depend_on_the_default_device_or_dtype(tmp_path):
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float16])
+def test_results_do_not_depend_on_the_default_device_or_dtype(dtype, tmp_path):
     dataset = make_dataset(generate_sizes(300), np.arange(300) % 4)
     dataset.hyp = {"degrees": 10, "anchor_t": 5}
     path = write_file(tmp_path / "model.yaml", at.format_anchors(COCO))
@@ -162,12 +211,12 @@ def test_results_do_not_depend_on_the_default_device_or_dtype(tmp_path):
         fits = (
             at.fit_model(dataset, path),
             at.fit_model(dataset, metric="iou", strides=[8, 16]),
-            at.fit_anchors(THIN.tolist()),
+            at.fit_anchors(THIN.tolist(), weights=list(range(1, 61))),
         )
         return [*map(repr, fits), at.check_fit(dataset, model).to_dict(), at.sweep_anchors(dataset, [6])]
 
     expected, model = compute_results(make_detector()), make_detector()
-    torch.set_default_dtype(torch.float64)
+    torch.set_default_dtype(dtype)
     try:
         with torch.device("meta"):
             assert compute_results(model) == expected

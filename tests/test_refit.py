@@ -12,7 +12,6 @@ from autoanchor_torch.fitting import refit
 from autoanchor_torch.fitting.evaluation import Evaluation
 from autoanchor_torch.fitting.export import enlarge_to_keep_order, finalize_anchors
 from autoanchor_torch.fitting.objective import MIN_ANCHOR_STRIDES, WeightedSizes, build_constraints
-from autoanchor_torch.fitting.problem import build_problem
 from autoanchor_torch.fitting.unused import reset_unused_anchors
 from autoanchor_torch.ops.layers import COCO_ANCHORS
 from autoanchor_torch.ops.metrics import MatchRule
@@ -250,14 +249,13 @@ def test_refit_anchors_selects_the_best_attempt(monkeypatch, coarse_sides, expec
     assert 4 - len(results) == expected_count
 
 
-def test_fit_by_layer_gives_the_prior_its_documented_weight():
-    """Two anchors cover one size of label and a prior from 8 to 640 px. A heavier prior would take the second too."""
-    wh = np.repeat([[10, 10], [16, 16]], [70, 30], 0)
-    hyp = {"scale": 0, "mosaic": 0, "translate": 0}
-    finest = at.fit_by_layer(wh, (4, 64), per_layer=2, hyp=hyp).anchors[0]
-    assert finest.tolist() == [[10, 10], [16, 16]]
-    labels = build_problem(wh, hyp=hyp).training_sizes
-    assert labels.weights[-64:].sum() / labels.weights.sum() == pytest.approx(0.02 / 1.52, rel=1e-3)
+def test_fit_by_layer_gives_the_reference_result():
+    """The weights of the objective were chosen by training. A heavier prior would enlarge the coarsest anchors."""
+    wh = np.exp(
+        np.random.default_rng(0).normal(3.4, 0.5, (3000, 1)) + np.random.default_rng(1).normal(0, 0.1, (3000, 2))
+    )
+    fits = torch.stack([at.fit_by_layer(wh, STRIDES[0], seed=seed).anchors for seed in range(4)])
+    assert fits.prod(3).sqrt().log().mean((0, 2)).exp().tolist() == pytest.approx([15.2, 39, 121], rel=0.08)
 
 
 def test_fit_model_names_three_of_many_low_recall_classes():

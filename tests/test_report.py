@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import autoanchor_torch as at
 from autoanchor_torch.diagnostics.verdict import Finding
-from autoanchor_torch.fitting.hyperparameters import get_dataset_hyp, resolve_hyp
+from autoanchor_torch.fitting.hyperparameters import resolve_hyp
 from autoanchor_torch.ops.layers import COCO_ANCHORS
 from benchmarks.common import make_detector
 from tests.helpers import generate_matched_sizes, generate_sizes, make_dataset, score_pair, write_file, write_yolo
@@ -202,7 +202,7 @@ def test_check_fit_rejects_invalid_hyperparameters(tmp_path, text, message):
 
 
 def test_check_anchors_uses_the_augmentation_of_the_dataset(log):
-    assert get_dataset_hyp(SimpleNamespace(hyp={"scale": [0.5, 2]}, rect=True, mosaic=False)).mosaic == 0
+    assert resolve_hyp(dataset=SimpleNamespace(hyp={"scale": [0.5, 2]}, rect=True, mosaic=False)).mosaic == 0
     dataset = make_dataset([[500, 4]] * 9)
     dataset.augment = False
     at.check_anchors(dataset, make_detector())

@@ -6,6 +6,7 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from types import SimpleNamespace
 from typing import Any, Union
 
 import numpy as np
@@ -28,7 +29,8 @@ from .in_memory import (
 InputSize = Union[float, Sequence[float]]
 """The network's input size in pixels: the long side, or (width, height)."""
 
-_DEFAULT_INPUT_SIZE = 640
+DEFAULT_INPUT_SIZE = 640
+_DATASET_SETTINGS = "hyp", "augment", "mosaic", "rect", "downsample_ratio"
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,7 +45,8 @@ class Boxes:
         stretched: True if the images were stretched to `input_size`, False if they were letterboxed.
         input_row_count: For plain sizes of which some were skipped, the number of rows before that.
         has_polygons: True if yolov5 would train most of the labels as polygons.
-        source_dataset: The trainer's dataset that was read (the first of several), or None. It is not pickled.
+        source_dataset: The trainer's dataset that was read (the first of several), or None. Only its settings are
+            pickled.
         yolov5_scan: For YOLO files, the images that yolov5 would discard and the label at which it would stop.
     """
 
@@ -60,7 +63,12 @@ class Boxes:
     yolov5_scan: Yolov5Scan | None = field(default=None, repr=False)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "source_dataset": None}  # it may contain every decoded image
+        dataset = self.source_dataset
+        if dataset is None:
+            return vars(self)
+        # The dataset may contain every decoded image.
+        settings = {name: getattr(dataset, name) for name in _DATASET_SETTINGS if hasattr(dataset, name)}
+        return {**vars(self), "source_dataset": SimpleNamespace(**settings)}
 
     def __copy__(self) -> Boxes:
         return replace(self)
@@ -148,7 +156,7 @@ class Boxes:
 
 def load_boxes(
     path: Any,
-    img_size: InputSize = _DEFAULT_INPUT_SIZE,
+    img_size: InputSize = DEFAULT_INPUT_SIZE,
     *,
     stretch: bool = False,
     split: str = "train",
@@ -216,7 +224,7 @@ def as_boxes(value: Any, img_size: InputSize | None = None, *, allow_empty: bool
         ValueError: If `value` has no valid box, or its shape or unit is wrong.
         TypeError: If `value` is none of these types.
     """
-    input_size = _DEFAULT_INPUT_SIZE if img_size is None else img_size
+    input_size = DEFAULT_INPUT_SIZE if img_size is None else img_size
     check_input_size(input_size, "img_size")
     if _is_torch_dataset(value):
         value = _read_torch_dataset(value)

@@ -12,11 +12,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from torch import Tensor
 
-from ..datasets.boxes import Boxes, as_boxes
+from ..datasets.boxes import Boxes
+from ..fitting.problem import build_problem
 from ..models.anchors import ModelAnchors
 from ..models.io import Model, as_model
 from ..ops.metrics import MIN_SIDE
-from ..ops.validation import Sizes, check_above
+from ..ops.validation import Sizes
 from .anchor_figure import AnchorPlot, Layers, draw_anchor_plot
 from .sweep_figure import draw_sweep
 
@@ -38,7 +39,7 @@ def _accept_leading_path(plot: Callable[..., Figure]) -> Callable[..., Figure]:
 
 @_accept_leading_path
 def plot_anchors(
-    wh: Sizes, anchors: Model, old_anchors: Model | None = None, thr: float = 4.0, *, path: Any = None
+    wh: Sizes, anchors: Model, old_anchors: Model | None = None, thr: float | None = None, *, path: Any = None
 ) -> Figure:
     """Plot the density of the box sizes, the region that each layer matches, and the unmatched boxes.
 
@@ -46,7 +47,7 @@ def plot_anchors(
         wh: `Boxes`, or (N, 2) pixels.
         anchors: A model, or (layers, per layer, 2) or (n, 2) pixels.
         old_anchors: Anchors for a second panel, to compare with. Placeholders get none.
-        thr: A pair matches if its score is above 1 / `thr`.
+        thr: A pair matches if its score is above 1 / `thr`. By default as in `check_fit`.
         path: A path or binary file to save the figure to. It may also be passed before `wh`.
 
     Returns:
@@ -56,9 +57,10 @@ def plot_anchors(
         ImportError: If matplotlib is not installed.
         ValueError: If an argument has a wrong shape or value.
     """
-    check_above(thr, "thr", 1)
-    old_model = None if old_anchors is None else as_model(old_anchors)
-    plot = prepare_anchor_plot(as_boxes(wh), as_model(anchors), old_model, thr)
+    model = as_model(anchors, name="anchors")
+    old_model = None if old_anchors is None else as_model(old_anchors, name="old_anchors")
+    problem = build_problem(wh, model, name="wh", thr=thr, device="cpu")
+    plot = prepare_anchor_plot(problem.boxes, model, old_model, problem.rule.thr)
     if isinstance(wh, (Tensor, np.ndarray, list, tuple)):  # plain sizes do not specify the image size
         plot = plot._replace(input_size=None)
     figure = draw_anchor_plot(plot)

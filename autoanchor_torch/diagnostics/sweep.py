@@ -12,7 +12,7 @@ import numpy as np
 from .._constants import MIN_BPR
 from .._formatting import as_numbers, format_table
 from .._logging import track_progress
-from ..datasets.boxes import InputSize
+from ..datasets.boxes import InputSize, as_boxes
 from ..fitting.augmentation import measure_dropped
 from ..fitting.hyperparameters import HypSource
 from ..fitting.problem import FitProblem, build_problem
@@ -25,6 +25,7 @@ from .metrics import scores_to_dict
 
 _MAX_DEFAULT_PER_LAYER = 6
 _P2_STRIDE = 4
+_MAX_PER_LAYER = 64
 _IOU_TOLERANCE = 0.05
 _MIN_RESOLVED = 0.99
 
@@ -132,7 +133,7 @@ def sweep_anchors(
     Raises:
         ValueError: If an argument has a wrong shape or value.
     """
-    check_count(per_layer, "per_layer")
+    check_count(per_layer, "per_layer", 1, _MAX_PER_LAYER)
     problem = build_problem(
         wh,
         name="wh",
@@ -170,6 +171,8 @@ def sweep_problem(
     if counts is None and img_sizes is None:
         variants = _list_default_variants(problem, per_layer, current, advised_size)
     else:
+        if np.ndim(img_sizes) > 1:  # type: ignore[arg-type]
+            raise ValueError(f"img_sizes must be a list of long sides, got {img_sizes!r}")
         sizes = [current] if img_sizes is None else np.ravel(img_sizes).tolist()
         for size in sizes:
             check_above(size, "img_sizes", 0)
@@ -178,7 +181,8 @@ def sweep_problem(
 
     @lru_cache(1)  # consecutive rows share the problem's cached sizes
     def build_variant(size: float, strides: tuple[float, ...]) -> FitProblem:
-        return replace(problem, boxes=problem.boxes.at_scale(size / current), strides=as_strides(strides))
+        boxes = as_boxes(problem.boxes, [side * size / current for side in problem.boxes.input_size])
+        return replace(problem, boxes=boxes, strides=as_strides(strides))
 
     rows = []
     current_predictions = _count_predictions(per_layer * len(model_strides), model_strides)

@@ -163,19 +163,22 @@ class Evaluation:
             )
         return messages
 
+    def fixes_failure_of(self, other: Evaluation) -> bool:
+        """Return whether `other` fails the check, and these anchors pass it or come closer."""
+        if other.has_placeholders:
+            return True
+        if not other.failure or not self.failure:
+            return bool(other.failure)
+        if other.bpr <= self.problem.min_bpr and self.bpr > other.bpr:
+            return True
+        return len(self.low_recall_classes) < len(other.low_recall_classes) and self.bpr >= other.bpr
+
     def should_replace(self, current: Evaluation, force: bool) -> bool:
-        """Return whether these anchors fix a failure of `current` or, with `force`, fit better."""
-        min_bpr = self.problem.min_bpr
-        if current.has_placeholders:
+        """Return whether these anchors fix a failure of `current` or, with `force`, fit better and add no failure."""
+        if self.fixes_failure_of(current):
             return True
-        if bool(current.failure) != bool(self.failure):
-            return not self.failure
-        if current.bpr > min_bpr >= self.bpr:
-            return False
-        raises_bpr = current.bpr <= min_bpr and self.bpr > current.bpr
-        if raises_bpr or (len(self.low_recall_classes) < len(current.low_recall_classes) and self.bpr >= current.bpr):
-            return True
-        if not (force and self.value > current.value):
+        adds_failure = (self.failure and not current.failure) or current.bpr > self.problem.min_bpr >= self.bpr
+        if not force or adds_failure or self.value <= current.value:
             return False
         is_guarded = self.problem.is_by_layer and not current.failure
         return not is_guarded or self.training_bpr >= current.training_bpr - MAX_TRAINING_BPR_LOSS

@@ -88,6 +88,6 @@ def round_for_export(exact: Evaluation) -> Evaluation:
             for is_reversed in (is_order_reversed, is_reversed_in_grid_units)
         )
         is_valid = not rounded.has_placeholders and not is_newly_reversed
-        if is_close and is_valid and not exact.should_replace(rounded, force=False):
+        if is_close and is_valid and not exact.fixes_failure_of(rounded):
             break
     return rounded

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import math
+import os
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Union
@@ -68,9 +69,11 @@ def resolve_hyp(
     settings = _parse_stored_values(model_hyp)
     settings.pop("discards_anchors", None)  # it applied to the run that made the model
     settings |= _parse_stored_values(getattr(dataset, "hyp", None))
-    if source is not None:
-        settings |= _read_user_values(source)
     settings |= _read_dataset_settings(dataset)
+    if source is not None:
+        settings |= {"augment": True} | _read_user_values(source)
+    if dataset_max_aspect := _find_max_aspect(dataset):  # the trainer's code is surer than the keys of a file
+        settings["max_aspect"] = dataset_max_aspect
     if has_polygons:
         settings["min_mosaic_area"] = _MIN_POLYGON_AREA
     if anchor_t is not None:
@@ -89,22 +92,15 @@ def resolve_hyp(
     return hyp
 
 
-def get_dataset_hyp(dataset: Any) -> Hyp:
-    """Return the settings of a trainer's dataset alone."""
-    return resolve_hyp(dataset=dataset)
-
-
 def _read_dataset_settings(dataset: Any) -> dict[str, Any]:
-    """Return the settings that are in a trainer's dataset and its code, and in no hyperparameter file."""
+    """Return the settings that are attributes of a trainer's dataset, and in no hyperparameter file."""
     if dataset is None:
         return {}
-    settings: dict[str, Any] = {"augment": bool(getattr(dataset, "augment", True))}
+    settings: dict[str, Any] = {"augment": getattr(dataset, "augment", True) is not False}
     if getattr(dataset, "rect", False):
         settings["rect"] = True
     elif getattr(dataset, "mosaic", True) is False:
         settings["mosaic"] = 0
-    if max_aspect := _find_max_aspect(dataset):
-        settings["max_aspect"] = max_aspect
     if hasattr(dataset, "downsample_ratio"):  # only the segmentation trainer warps polygons outside a mosaic too
         settings["min_area"] = _MIN_POLYGON_AREA
     return settings
@@ -116,6 +112,8 @@ def _read_user_values(source: HypSource) -> dict[str, Any]:
     if isinstance(source, Mapping):
         values = source
         origin = "hyp"
+    elif not isinstance(source, (str, os.PathLike)):
+        raise ValueError(f"hyp must be a path or a mapping, got {type(source).__name__}")
     else:
         values = parse_yaml(read_text(source, MAX_YAML_BYTES), source)[0]
         origin = str(source)

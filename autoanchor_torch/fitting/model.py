@@ -19,7 +19,7 @@ from ..ops.metrics import MatchRule, Metric, small_object_weights
 from ..ops.search import SearchConfig
 from ..ops.validation import MAX_ANCHORS, ArrayLike, Scales, Sizes, as_anchors, as_strides, check_count
 from .evaluation import Evaluation
-from .hyperparameters import HypSource
+from .hyperparameters import HypSource, resolve_hyp
 from .problem import FitProblem, build_problem, log_assumed_strides, select_weights
 from .refit import Refit, refit_anchors
 
@@ -153,7 +153,7 @@ def get_coco_model() -> ModelAnchors:
 def fit_by_layer(
     wh: Sizes,
     strides: ArrayLike,
-    per_layer: int = _DEFAULT_PER_LAYER,
+    per_layer: int | None = None,
     *,
     thr: float | None = None,
     hyp: HypSource | None = None,
@@ -171,7 +171,7 @@ def fit_by_layer(
     Args:
         wh: `Boxes`, a dataset, or (N, 2) pixels at `img_size`.
         strides: (layers,) pixels.
-        per_layer: The number of anchors on each layer.
+        per_layer: The number of anchors on each layer, by default 3.
         thr: As in `fit_model`.
         hyp: As in `fit_model`.
         img_size: As in `fit_model`.
@@ -190,6 +190,8 @@ def fit_by_layer(
         ValueError: If an argument has a wrong shape or value.
     """
     layer_strides = as_strides(strides)
+    if per_layer is None:
+        per_layer = _DEFAULT_PER_LAYER
     check_count(per_layer, "per_layer", 1, MAX_ANCHORS // len(layer_strides))
     problem = build_problem(
         wh,
@@ -219,7 +221,7 @@ def evolve_anchors(
     wh: Sizes,
     anchors: Model,
     *,
-    thr: float = 4.0,
+    thr: float | None = None,
     seed: int = 0,
     device: Device | None = None,
     gen: int = 1000,
@@ -234,7 +236,7 @@ def evolve_anchors(
     Args:
         wh: (N, 2) pixels.
         anchors: One set (n, 2) in pixels, a population (..., n, 2), or a model, whose layers together are one set.
-        thr: As in `fit_anchors`.
+        thr: As in `fit_model`.
         seed: As in `fit_anchors`.
         device: As in `fit_anchors`.
         gen: As in `fit_anchors`.
@@ -251,8 +253,11 @@ def evolve_anchors(
     Raises:
         ValueError: If an argument has a wrong shape or value.
     """
-    if isinstance(anchors, MODEL_TYPES):
-        anchors = as_model(anchors, name="anchors").anchors.flatten(0, 1)
+    model = as_model(anchors, name="anchors") if isinstance(anchors, (*MODEL_TYPES, AnchorFit)) else None
+    if model is not None:
+        anchors = model.anchors.flatten(0, 1)
+    if thr is None:
+        thr = resolve_hyp(None, getattr(wh, "source_dataset", None), model.hyp if model else None).anchor_t
     sets = as_anchors(anchors).float()
     if isinstance(weights, str):
         weights = small_object_weights(wh) if weights == "small" else select_weights(weights, as_boxes(wh, name="wh"))
@@ -266,9 +271,10 @@ def get_layout(
     model: ModelAnchors | None, n: int | None, layers: int | None, strides: ArrayLike | None
 ) -> tuple[Tensor, int]:
     """Return each layer's stride, and the number of anchors on a layer. The arguments are those of `fit_model`."""
-    for name, count in ("n", n), ("layers", layers):
-        if count is not None:
-            check_count(count, name, 1, MAX_ANCHORS)
+    if n is not None:
+        check_count(n, "n", 1, MAX_ANCHORS)
+    if layers is not None:
+        check_count(layers, "layers", 1, MAX_ANCHORS if n else MAX_ANCHORS // _DEFAULT_PER_LAYER)
     if model is not None:
         layer_strides = model.as_built().strides
         assert layer_strides is not None

@@ -13,13 +13,12 @@ from torch import Tensor
 from .._constants import MIN_BPR
 from .._logging import logger
 from ..datasets.boxes import Boxes, InputSize, as_boxes
-from ..datasets.in_memory import is_trainer_dataset
 from ..models.anchors import ModelAnchors
-from ..ops.device import CPU, Device, run_on_device, select_search_device, upload_boxes
+from ..ops.device import CPU, Device, resolve_device, run_on_device, select_search_device, upload_boxes
 from ..ops.histogram import MIN_BOX_SIDE, Bins, BinTree, build_histogram
 from ..ops.layers import COCO_STRIDES
 from ..ops.metrics import MIN_SIDE, MatchRule, Metric, class_balanced_weights, compute_ratio, small_object_weights
-from ..ops.validation import ArrayLike, Scales, as_scale_factors, as_strides, as_weights, check_fraction
+from ..ops.validation import ArrayLike, Scales, as_scale_factors, as_strides, as_weights, check_above, check_fraction
 from .augmentation import DRAW_COUNT, Targets, sample_targets
 from .hyperparameters import Hyp, HypSource, resolve_hyp
 from .objective import LABEL_BINS, WeightedSizes, build_training_sizes
@@ -171,8 +170,11 @@ def build_problem(
     # These raise before a long scan of the dataset.
     check_fraction(min_bpr, "min_bpr")
     factors = as_scale_factors(scales)
-    MatchRule.from_metric(metric, Hyp.anchor_t if thr is None else thr)
-    select_search_device(device, CPU, 0)
+    similarity = MatchRule.from_metric(metric).similarity
+    if thr is not None:
+        check_above(thr, "thr", 1)
+    if device is not None:
+        device = resolve_device(device)
 
     are_strides_assumed = strides is None and (model is None or model.strides is None)
     if strides is None and model is not None:
@@ -194,7 +196,7 @@ def build_problem(
         boxes=boxes,
         strides=layer_strides,
         are_strides_assumed=are_strides_assumed,
-        rule=MatchRule.from_metric(metric, hyperparameters.anchor_t),
+        rule=MatchRule(similarity, hyperparameters.anchor_t),
         hyp=hyperparameters,
         min_bpr=min_bpr,
         plain=plain,
@@ -209,16 +211,20 @@ def resolve_boxes(
 ) -> Boxes:
     """Return the boxes of `data` at `img_size`, or else at the dataset's size, the model's, or 640 px."""
     model_size = model.img_size if model else None
-    if img_size is None and isinstance(data, Boxes):
-        if model_size and max(model_size) != max(data.input_size):
+    if img_size is not None or isinstance(data, Boxes):
+        boxes = as_boxes(data, img_size, allow_empty=allow_empty, name=name)
+        if img_size is None and model_size and max(model_size) != max(boxes.input_size):
             logger.warning(
-                f"the boxes were loaded at {max(data.input_size):g} px and are used at that size, although the "
+                f"the boxes were loaded at {max(boxes.input_size):g} px and are used at that size, although the "
                 f"model's is {max(model_size)} px"
             )
-    elif img_size is None:
-        dataset_size = getattr(data, "img_size", None) if is_trainer_dataset(data) else None
-        img_size = dataset_size if isinstance(dataset_size, numbers.Real) else model_size  # type: ignore[assignment]
-    return as_boxes(data, img_size, allow_empty=allow_empty, name=name)
+        return boxes
+    # Only reading a composed dataset, such as a `Subset`, reveals the trainer's dataset inside it.
+    boxes = as_boxes(data, model_size, allow_empty=allow_empty, name=name)
+    dataset_size: Any = getattr(boxes.source_dataset, "img_size", None)
+    if isinstance(dataset_size, numbers.Integral):
+        return as_boxes(boxes, (int(dataset_size), int(dataset_size)), allow_empty=allow_empty, name=name)
+    return boxes
 
 
 def log_assumed_strides(problem: FitProblem) -> None:

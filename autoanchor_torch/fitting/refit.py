@@ -39,7 +39,7 @@ _BPR_RESOLUTION = 0.01  # attempts that fail by about as much are ranked by the 
 
 
 class _Attempt(NamedTuple):
-    min_recall_weight: float
+    min_recall_weight: float  # the weight of the labels as they are rises by the same factor
     by_stride: bool = True  # with the limits of each layer's stride
     plain: bool = False
 
@@ -87,19 +87,17 @@ def refit_anchors(
         recall_weight = RECALL_WEIGHT if problem.is_by_layer else 1.0
     config = SearchConfig(problem.rule, per_layer * len(problem.strides), recall_weight=recall_weight, **settings)
 
-    results: list[tuple[_Rank, Refit]] = []
+    results: list[Refit] = []
     low_recall_classes: ClassCounts = {}
     for attempt in _list_attempts(problem):
         weighted = _weight_classes(problem, low_recall_classes)
         anchors, generations = _run_attempt(weighted, config, attempt)
         evaluation = _evaluate_attempt(problem, anchors, attempt, quantize)
-        first = results[0][1].evaluation if results else evaluation
-        rank = _rank_attempt(evaluation, first)
-        results.append((rank, Refit(evaluation, generations)))
-        if not (rank.bpr_deficit or rank.low_recall_class_count):
+        results.append(Refit(evaluation, generations))
+        if not _get_bpr_deficit(evaluation) and not evaluation.low_recall_classes:
             break
         low_recall_classes.update(evaluation.low_recall_classes)
-    _, best = min(results, key=lambda result: result[0])
+    best = min(results, key=lambda result: _rank_attempt(result.evaluation, first=results[0].evaluation))
 
     if current is None or best.evaluation.should_replace(current, force):
         return best
@@ -109,9 +107,9 @@ def refit_anchors(
 def _list_attempts(problem: FitProblem) -> tuple[_Attempt, ...]:
     if problem.is_by_layer:
         return _ATTEMPTS
-    if problem.rule.is_ratio:  # every attempt is a plain one already
-        return _ATTEMPTS[:-1]
-    return _ATTEMPTS[:1]  # another metric has no recall to weight
+    if problem.rule.is_ratio:  # the objective is the plain one already
+        return tuple(attempt for attempt in _ATTEMPTS if not attempt.plain)
+    return (_Attempt(0),)  # another metric has no recall to weight
 
 
 def _weight_classes(problem: FitProblem, low_recall_classes: ClassCounts) -> FitProblem:
@@ -134,8 +132,8 @@ def _run_attempt(problem: FitProblem, config: SearchConfig, attempt: _Attempt) -
         return _search_plain(problem, config)
     if problem.is_by_layer:
         return _search_by_layer(problem, config, recall_factor, attempt.by_stride)
-    slot_strides = problem.strides.sort().values.repeat_interleave(config.n // len(problem.strides))
-    return search_by_best_anchor(problem, config, slot_strides)
+    anchor_strides = problem.strides.sort().values.repeat_interleave(config.n // len(problem.strides))
+    return search_by_best_anchor(problem, config, anchor_strides)
 
 
 def _search_by_layer(
@@ -191,26 +189,31 @@ def _evaluate_attempt(
         return Evaluation(problem, quantize(layers) if quantize else layers)
 
     evaluation = evaluate_as_stored(anchors)
+    if problem.is_by_layer and not attempt.plain:
+        enlarged = enlarge_to_keep_order(anchors, problem.strides, problem.input_size * problem.max_factor)
+        if enlarged is None:
+            return evaluation
+        ordered = evaluate_as_stored(enlarged)
+        return ordered if ordered.has_recall_of(evaluation) else evaluation
     if attempt.plain:
         ordered = evaluate_as_stored(finalize_anchors(anchors, problem.strides, problem.input_size))
-        if not evaluation.should_replace(ordered, force=False):
+        if not evaluation.fixes_failure_of(ordered):
             return ordered
-    elif problem.is_by_layer:
-        enlarged = enlarge_to_keep_order(anchors, problem.strides, problem.input_size * problem.max_factor)
-        if enlarged is not None and (ordered := evaluate_as_stored(enlarged)).has_recall_of(evaluation):
-            return ordered
-        return evaluation
     return evaluation if quantize else round_for_export(evaluation)
 
 
-def _rank_attempt(evaluation: Evaluation, first: Evaluation) -> _Rank:
+def _get_bpr_deficit(evaluation: Evaluation) -> int:
+    """Return 0 if BPR is high enough, or else the deficit in steps of `_BPR_RESOLUTION`."""
     problem = evaluation.problem
-    bpr_deficit = 0
-    if evaluation.bpr <= problem.min_bpr:
-        required = problem.min_bpr
-        if problem.max_bpr <= problem.min_bpr:  # it is out of reach, so it applies to the boxes that can be matched
-            required *= problem.max_bpr
-        bpr_deficit = max(0, math.floor((required - evaluation.bpr) / _BPR_RESOLUTION) + 1)
+    if evaluation.bpr > problem.min_bpr:
+        return 0
+    required = problem.min_bpr
+    if problem.max_bpr <= problem.min_bpr:  # it is out of reach, so it applies to the boxes that can be matched
+        required *= problem.max_bpr
+    return max(0, math.floor((required - evaluation.bpr) / _BPR_RESOLUTION) + 1)
+
+
+def _rank_attempt(evaluation: Evaluation, first: Evaluation) -> _Rank:
     # A rare class does not justify many more unresolved boxes.
-    loses_resolved = problem.is_by_layer and first.resolved - evaluation.resolved >= MAX_UNRESOLVED
-    return _Rank(bpr_deficit, loses_resolved, len(evaluation.low_recall_classes))
+    loses_resolved = evaluation.problem.is_by_layer and first.resolved - evaluation.resolved >= MAX_UNRESOLVED
+    return _Rank(_get_bpr_deficit(evaluation), loses_resolved, len(evaluation.low_recall_classes))

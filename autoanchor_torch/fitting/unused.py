@@ -1,4 +1,4 @@
-"""Anchors that the labels do not need. Only the weak prior holds them, so the search leaves them to its seed."""
+"""Anchors that the labels do not need. Only the weak prior constrains them, so they would vary with the seed."""
 
 from __future__ import annotations
 

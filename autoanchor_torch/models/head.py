@@ -18,7 +18,7 @@ from ..ops.layers import are_placeholders, is_order_reversed
 from ..ops.validation import ArrayLike, as_strides
 from .anchors import get_layer_order, is_permutation
 from .submodules import find_dict, find_strides, get_anchor_tensors, iter_modules, select_heads
-from .units import GRID, PIXELS, are_close, get_declared_unit, infer_unit, match_unit
+from .units import GRID, PIXELS, are_close, get_declared_unit, has_grid_cache, infer_unit, match_unit
 
 
 @dataclass(eq=False)
@@ -151,11 +151,11 @@ class Head:
             self._check_broadcast(values)
         old_values = [storage.tensor.detach().clone() for storage in self._storages]
         old_configs = [owner.yaml for owner in self._config_owners]
-        for storage in self._storages:
-            _reset_grids(storage)
         try:
             self._write_state(values, [{**config, "anchors": as_numbers(pixels.flatten(1))} for config in old_configs])
             self._check_written(values)
+            for storage in self._storages:
+                _reset_grids(storage)
         except BaseException:
             self._write_state(old_values, old_configs)
             raise
@@ -181,11 +181,12 @@ class Head:
             references.append(self._inference_storage.values)
         if (config_anchors := self._get_config_anchors()) is not None:
             references.append(config_anchors)
-        unit = (
-            get_declared_unit(storage.module)
-            or match_unit(storage.values, self.strides, references)
-            or infer_unit(storage.values, self.strides)
-        )
+        unit = get_declared_unit(storage.module) or match_unit(storage.values, self.strides, references)
+        if unit is None:
+            unit = infer_unit(storage.values, self.strides)
+            # Old trainers may rescale their anchors to any size while they build the model from its file.
+            if has_grid_cache(storage.module) and (unit is None or references):
+                unit = GRID
         if unit is None:
             raise ValueError(
                 f"{self._name} has anchors of up to {storage.values.max():g}, which could be pixels or grid units: "
@@ -344,6 +345,8 @@ def _declare_unit(storage: _Storage) -> None:
     """Set `anchor_unit` if the new values alone would be read in another unit."""
     module = storage.module
     if "anchor_grid" in get_anchor_tensors(module) or get_declared_unit(module):
+        return
+    if has_grid_cache(module) and storage.unit == GRID:
         return
     if infer_unit(storage.values, storage.strides) != storage.unit:
         module.anchor_unit = storage.unit

@@ -14,7 +14,7 @@ from torch import nn
 from .._io import FilePath, check_not_lfs_pointer
 from .._logging import logger
 from ..ops.validation import ArrayLike, as_anchors, as_layers, as_strides
-from .anchors import CHECKPOINT_HINT, Fit, ModelAnchors, arrange_layers, unwrap_fit
+from .anchors import CHECKPOINT_HINT, Fit, ModelAnchors, arrange_layers, split_layers, unwrap_fit
 from .head import Head
 
 Model = Union[ModelAnchors, nn.Module, FilePath, ArrayLike]
@@ -209,7 +209,10 @@ def as_model(
         value = read_built_model(value, strides, name)
     elif not isinstance(value, ModelAnchors):
         try:
-            value = ModelAnchors(as_layers(value).float().cpu())
+            array = as_anchors(value).float().cpu()
         except ValueError as error:
             raise ValueError(f"{name} is not a built model, a path or an array of anchors: {error}") from None
+        value = ModelAnchors(as_layers(array))
+        if array.ndim == 2 and strides is not None and len(array) % len(layer_strides := as_strides(strides)) == 0:
+            value = split_layers(array, ModelAnchors(array.reshape(len(layer_strides), -1, 2)), layer_strides)
     return value.apply_strides(strides)

@@ -24,13 +24,16 @@ def are_close(first: Tensor, second: Tensor) -> bool:
 
 
 def get_declared_unit(module: Any) -> str | None:
-    """Return the unit that the attributes of `module` specify, if any."""
+    """Return the unit that `module.anchor_unit` specifies, if any."""
     unit = getattr(module, "anchor_unit", None)
     if unit not in (None, PIXELS, GRID):
         raise ValueError(f"anchor_unit must be {PIXELS!r} or {GRID!r}, got {str(unit)[:60]!r}")
-    if unit is None and isinstance(getattr(module, "anchor_grid", None), list):
-        return GRID  # yolov5 fills this cache with `anchors` times the stride
     return unit
+
+
+def has_grid_cache(module: Any) -> bool:
+    """Return whether `anchor_grid` is a list, which yolov5 fills with `anchors` times the stride."""
+    return isinstance(getattr(module, "anchor_grid", None), list)
 
 
 def match_unit(values: Tensor, strides: Tensor | None, references: Iterable[Tensor]) -> str | None:

@@ -61,7 +61,7 @@ def build_histogram(wh: Tensor, weights: Tensor | None = None) -> Tensor:
     offset = (low * scale).floor_()
     if weights is not None:
         weights = weights.to(wh.device) * 2**24
-        weights *= _TOTAL_WEIGHT / (weights.sum(dtype=torch.int64) + len(wh))  # a float sum depends on the order
+        weights *= _TOTAL_WEIGHT / (weights.sum(dtype=torch.int64) + len(wh)).float()  # a float sum depends on order
 
     sums = torch.zeros(3, GRID_SIZE**2, dtype=torch.int64, device=wh.device)
     # Allocating for each block would cost more than the sums.
@@ -109,7 +109,7 @@ class BinTree:
         leaves = histogram.gather(1, squares.expand(len(histogram), -1))
         weight, position = leaves[:1], leaves[1:]
         fitness_weight = weight * (position.amax(0) >= 0)
-        mean = (position / weight.clamp_min(1)).div_(_MOMENT_UNIT).round_().long()
+        mean = (position.float() / weight.clamp_min(1)).div_(_MOMENT_UNIT).round_().long()
         moments = torch.cat([mean, mean.square().sum(0, keepdim=True)]).mul_(weight)
         # In Z-order a node is a run of leaves, so its sums are a difference of prefix sums. One scan of all rows,
         # which may wrap around, gives the same differences, and CUDA parallelizes only a 1-D scan.

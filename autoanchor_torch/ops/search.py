@@ -23,13 +23,16 @@ from .histogram import BinTree
 from .kmeans import seed_population, update_centers
 from .metrics import MatchRule
 from .objective import Objective, SlotConstraints
-from .validation import MAX_ANCHORS, check_above, check_count
+from .validation import MAX_ANCHORS, check_above, check_count, check_seed
 
 FEW_SIZES = 64
 """Up to this many different sizes, single boxes decide the result, and k-means would blur them."""
 
-_BASE_N, _BASE_THR = 9, 4.0  # the schedules are stated for these
-_MAX_EFFORT, _MAX_DEFAULT_EFFORT = 64, 4
+# The schedules are stated for this anchor count and threshold.
+_BASE_N = 9
+_BASE_THR = 4.0
+_MAX_EFFORT = 64
+_MAX_DEFAULT_EFFORT = 4
 _MIN_BINS_PER_ANCHOR = 6
 _MAX_EXPLORE_GENERATIONS = 24
 _FULL_WIDTH_N = 36  # more anchors get a smaller population, which bounds the memory
@@ -53,7 +56,7 @@ class SearchConfig:
 
     def __post_init__(self) -> None:
         check_count(self.n, "n", 1, MAX_ANCHORS)
-        check_count(self.seed, "seed", -(2**63), 2**64 - 1)
+        check_seed(self.seed)
         check_count(self.gen, "gen", 0)
         check_above(self.recall_weight, "recall_weight", 0)
         if self.effort is not None:
@@ -180,11 +183,11 @@ def search_anchors(
         uniform: (schedule.random_count,) random numbers in (0, 1). `config.seed` is not used.
         config: The objective, and the maximum number of generations.
         schedule: With `static`, every operation and shape is independent of the tensors' values.
-        constraints: Limits for each slot. By default sides are at least 2 px.
+        constraints: Limits for each anchor index. By default sides are at least 2 px.
         initial: (P, n, 2) sets in pixels to start from instead of k-means++.
 
     Returns:
-        The anchors (n, 2) in pixels, in the order of the slots, and the number of generations.
+        The anchors (n, 2) in pixels, in the order of `constraints`, and the number of generations.
     """
     tree = BinTree(histogram, schedule.static)
     random = RandomStream(uniform)

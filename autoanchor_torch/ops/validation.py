@@ -85,7 +85,7 @@ def as_weights(value: ArrayLike | None, box_count: int) -> Tensor | None:
     minimum, maximum = torch.stack(weights.aminmax()).tolist()
     if not (minimum >= 0 and 0 < maximum < math.inf):
         raise ValueError(f"weights must be finite, non-negative and not all zero, got {minimum} to {maximum}")
-    return (weights / maximum).float()
+    return (weights.to(torch.promote_types(weights.dtype, torch.float32)) / maximum).float()
 
 
 def as_scale_factors(scales: Scales | None) -> list[float]:
@@ -110,6 +110,10 @@ def check_fraction(value: float, name: str) -> None:
         raise ValueError(f"{name} must be from 0 to 1, got {value!r}")
 
 
+def check_seed(seed: int) -> None:
+    check_count(seed, "seed", -(2**63), 2**64 - 1)
+
+
 def check_count(value: int, name: str, minimum: int = 1, maximum: float = math.inf) -> None:
     if not isinstance(value, numbers.Integral) or not minimum <= value <= maximum:
         allowed = f"of {minimum} or more" if maximum == math.inf else f"from {minimum} to {maximum}"
@@ -123,10 +127,10 @@ def _as_tensor(value: Any, name: str) -> Tensor:
         value = np.require(value, requirements=["C", "W"])
     try:
         tensor = torch.as_tensor(value, device="cpu")
+        if tensor.is_floating_point() and not isinstance(value, np.ndarray):  # a list would get torch's default dtype
+            return torch.as_tensor(value, dtype=torch.float32, device="cpu")
+        return tensor
     except (TypeError, ValueError, RuntimeError) as error:
         raise ValueError(
             f"{name} must be a Tensor, an ndarray or a rectangular nested list of numbers, got {type(value).__name__}"
         ) from error
-    if tensor.is_floating_point() and not isinstance(value, np.ndarray):
-        return tensor.float()  # whatever torch's default dtype is
-    return tensor

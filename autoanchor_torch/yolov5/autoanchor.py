@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from .._constants import MIN_BPR
 from .._formatting import as_numbers, format_pairs, format_yaml_block
 from .._logging import logger
-from ..datasets.boxes import InputSize, check_input_size, load_boxes
+from ..datasets.boxes import DEFAULT_INPUT_SIZE, InputSize, check_input_size, load_boxes
 from ..diagnostics.advice import list_quick_findings, warn_of_few_sizes, warn_of_small_labels
 from ..diagnostics.anchor_notes import format_annotated_block
 from ..diagnostics.background_plot import save_plot_in_background
@@ -32,7 +32,7 @@ from ..ops.layers import are_misplaced, is_order_reversed
 from ..ops.metrics import MatchRule, Metric
 from ..ops.scoring import AnchorScores
 from ..ops.search import SearchConfig
-from ..ops.validation import ArrayLike, Scales, as_strides
+from ..ops.validation import ArrayLike, Scales, as_strides, check_above, check_seed
 from .introspection import TrainerRun, find_trainer_run, is_being_built, use_trainer_log
 
 _MULTI_SCALE_FACTORS = 0.5, 1.5  # of the trainer's --multi-scale
@@ -79,7 +79,7 @@ def check_anchors(
     Raises:
         ValueError: If an argument is invalid, `model` has no anchors, or it has placeholders and there are no labels.
     """
-    SearchConfig(MatchRule.from_metric(), 1, seed)  # an invalid seed raises even if no refit follows
+    check_seed(seed)
     if imgsz is not None:
         check_input_size(imgsz, "imgsz")
     run = find_trainer_run(model)
@@ -183,14 +183,16 @@ def kmean_anchors(
     # Invalid arguments raise before a long scan.
     if img_size is not None:
         check_input_size(img_size, "img_size")
-    config = SearchConfig(MatchRule.from_metric(metric, 4.0 if thr is None else thr), n, seed, gen)
+    config = SearchConfig(MatchRule.from_metric(metric), n, seed, gen)
+    if thr is not None:
+        check_above(thr, "thr", 1)
     device = None if device is None else resolve_device(device)
     layer_strides = None if strides is None else as_strides(strides)
     if layer_strides is not None and n % len(layer_strides):
         raise ValueError(f"n is {n}, which is not a multiple of the {len(layer_strides)} strides")
     source = path if dataset is None else dataset
     if isinstance(source, (str, os.PathLike)):
-        source = load_boxes(source, 640 if img_size is None else img_size, data_format=data_format)
+        source = load_boxes(source, DEFAULT_INPUT_SIZE if img_size is None else img_size, data_format=data_format)
     problem = build_problem(
         source,
         name="dataset",

@@ -68,9 +68,9 @@ class TrainerRun(NamedTuple):
 
 
 def find_trainer_run(model: Any) -> TrainerRun:
-    """Read the variables `ema`, `opt` and `plots` of the nearest callers whose variable `model` is `model`."""
+    """Read the variables `ema`, `opt` and `plots` of the nearest callers whose variable `model` contains `model`."""
     scopes = (frame.f_locals for frame in _iter_caller_frames())
-    variables = ChainMap(*(scope for scope in scopes if scope.get("model") is model))
+    variables = ChainMap(*(scope for scope in scopes if _contains(scope.get("model"), model)))
     ema_model = getattr(variables.get("ema"), "ema", None)
     options = variables.get("opt")
     directory = getattr(options, "save_dir", None)
@@ -83,13 +83,15 @@ def find_trainer_run(model: Any) -> TrainerRun:
     )
 
 
+def _contains(owner: Any, module: Any) -> bool:
+    """Return whether `module` is `owner` or one of its submodules."""
+    return owner is module or ("_modules" in getattr(owner, "__dict__", ()) and module in owner.modules())
+
+
 def is_being_built(head: nn.Module) -> bool:
     """Return whether the constructor of a model that contains `head` is running."""
     owners = (frame.f_locals.get("self") for frame in _iter_caller_frames() if frame.f_code.co_name == "__init__")
-    return any(
-        owner is not None and "_modules" in getattr(owner, "__dict__", ()) and head in owner.modules()
-        for owner in owners
-    )
+    return any(_contains(owner, head) for owner in owners)
 
 
 def is_multiprocessing_child() -> bool:
