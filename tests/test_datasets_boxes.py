@@ -160,13 +160,14 @@ def test_has_polygons_follows_the_majority_of_the_labels(tmp_path, polygon_count
         assert as_boxes(load_boxes(source), 320).has_polygons is (polygon_count > box_count)
 
 
-def test_source_dataset_is_kept_except_by_pickling_and_deep_copying():
+def test_source_dataset_is_kept_but_its_labels_are_not_pickled():
     dataset = create_numbered_dataset([5])
     dataset.transform = lambda image: image  # cannot be pickled
     boxes = load_boxes(dataset, single_cls=True)
     for derived in boxes, as_boxes(boxes, 320), boxes.at_scale(2), boxes.sample_labels(2), copy.copy(boxes):
         assert derived.source_dataset is dataset
-    assert pickle.loads(pickle.dumps(boxes)).source_dataset is copy.deepcopy(boxes).source_dataset is None
+    for restored in pickle.loads(pickle.dumps(boxes)), copy.deepcopy(boxes):
+        assert not hasattr(restored.source_dataset, "labels")
     assert boxes.source_dataset is dataset
     assert "transform" not in repr(boxes)
 
