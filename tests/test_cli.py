@@ -25,6 +25,7 @@ HEAD = (
 )
 
 
+@pytest.mark.slow
 def test_demo_prints_improved_anchors():
     printed = run_python("-m", "autoanchor_torch", "demo")
     before, after = (float(line.split()[-1]) for line in printed.splitlines()[1:3])
@@ -148,6 +149,7 @@ def test_main_exits_with_2_and_one_message_for_invalid_input(tmp_path, run, monk
     assert not printed.out
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "option, settings",
     [
@@ -215,6 +217,7 @@ def test_fit_prints_grid_units_and_rejects_a_size_in_grid_units(tmp_path, run, c
     assert "--img-size 416x416 --cells 32" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_commands_accept_the_trainers_option_names(tmp_path, run):
     data, model = (
         write_dataset(tmp_path, generate_matched_sizes(50)),
@@ -281,6 +284,7 @@ def test_fit_output_writes_a_copy_even_if_the_anchors_are_kept(tmp_path, run):
     assert (tmp_path / "b.yaml").read_text() == (tmp_path / "a.yaml").read_text()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", ["check", "fit", "sweep"])
 def test_quiet_keeps_the_result_and_the_warnings(tmp_path, run, log, command):
     data = write_dataset(tmp_path, generate_matched_sizes(50))

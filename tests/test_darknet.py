@@ -214,6 +214,7 @@ def test_check_darknet_assigns_each_box_to_its_best_anchor(cfg):
     assert "no section's mask" in report.fault
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "text",
     [
@@ -318,6 +319,7 @@ def test_read_labels_reads_a_data_file_without_torch(tmp_path):
     assert run_python("-c", code + "print('torch' in sys.modules)", path).split()[-1] == "False"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("text", [build_cfg(fine="1,2,3"), build_region_cfg()], ids=["yolo", "region"])
 def test_commands_use_the_settings_of_a_cfg(cfg, text, tmp_path, run):
     sizes = generate_sizes(60, low=0.1, high=0.16)

@@ -172,6 +172,7 @@ def test_source_dataset_is_kept_but_its_labels_are_not_pickled():
     assert "transform" not in repr(boxes)
 
 
+@pytest.mark.slow
 def test_as_boxes_imports_no_file_format_library():
     script = """
 import sys, types, numpy, torch

@@ -93,6 +93,7 @@ def test_load_boxes_raises_if_most_boxes_are_normalized(tmp_path):
         load_boxes(write_file(tmp_path / "a.json", format_coco(normalized, normalized, one_pixel)))
 
 
+@pytest.mark.slow
 def test_load_boxes_reads_real_coco_files(shared):
     for path in (shared / "label-files").glob("coco_*/*.json"):
         annotations = json.loads(path.read_text())["annotations"]

@@ -36,6 +36,7 @@ def test_walk_directory_limits_the_depth(tmp_path):
         walk_directory(str(tmp_path))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("start_method", multiprocessing.get_all_start_methods())
 def test_prefetch_labels_works_under_every_start_method(tmp_path, start_method):
     """In the main process, in a child and in a daemonic child. No worker may import the user's script."""
@@ -62,6 +63,7 @@ if __name__ == "__main__":
     assert output.partition("main done")[0].count("imported") == 1
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux" or len(os.sched_getaffinity(0)) < 2, reason="no workers are forked")
 @pytest.mark.parametrize("signal_name", ["SIGTERM", "SIGKILL"])
 def test_workers_exit_when_their_parent_is_killed(signal_name):

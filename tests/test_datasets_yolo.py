@@ -275,6 +275,7 @@ def test_load_boxes_requires_a_format_if_over_a_tenth_of_rows_are_ambiguous(tmp_
     assert load_boxes(write_yolo(tmp_path, row, format_boxes(9))).wh[0].tolist() == [160, 120]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", ["yolo_roboflow", "yolo_segmentation", "yolo_obb", "yolo_pose_coco17", "yolo_confidence"]
 )

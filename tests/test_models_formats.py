@@ -70,6 +70,7 @@ def test_format_anchors_writes_one_rknn_value_per_line_in_model_order(log):
     assert "assume 3 layers" in log.text
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("c++"), reason="no C++ compiler")
 @pytest.mark.parametrize("format, name", [("rknn", "anchor"), ("c", "anchors")])
 def test_format_anchors_writes_integer_arrays_that_compile(tmp_path, format, name):

@@ -170,6 +170,7 @@ def test_set_anchors_keeps_the_descending_order_of_a_list_without_strides():
     assert module.anchor_grid.tolist() == stored[0].tolist() == NEW.view(9, 2).flip(0).tolist()
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="it forks, and uses the loopback interface by name")
 def test_set_anchors_on_rank_0_reaches_every_rank_or_raises(tmp_path):
     run_python("-m", "tests.models_ddp_cases", tmp_path, cwd=ROOT)

@@ -18,6 +18,7 @@ NEW = [[[1, 2]], [[3, 4]]]
 CFG = "[net]\nwidth=416\nheight=320\n[maxpool]\nstride=32\n[yolo]\nanchors=10,20\nnum=1\n"
 
 
+@pytest.mark.slow
 def test_importing_io_imports_neither_yaml_nor_onnx():
     code = "import sys, autoanchor_torch.models.io; print({'yaml', 'onnx'} & set(sys.modules))"
     assert run_python("-c", code).strip() == "set()"

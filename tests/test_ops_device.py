@@ -48,6 +48,7 @@ class OperationCounter(TorchDispatchMode):
         return result
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("box_count", [30, 1000, 850_000, 10_000_000])
 def test_fit_anchors_on_cuda_uses_at_most_1200_operations_and_2_synchronizations(monkeypatch, box_count):
     monkeypatch.setattr(fit_module, "uses_static_schedule", lambda _: True)
@@ -161,6 +162,7 @@ CALLS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CALLS)
 def test_tensor_functions_create_tensors_on_the_device_of_the_input(name):
     wh = generate_sizes(500)
@@ -213,6 +215,7 @@ def test_fit_anchors_runs_on_a_gpu_that_is_not_current():
     assert torch.cuda.current_device() == 0
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(
     not torch.backends.cuda.is_built() or not hasattr(torch._C, "_ensureCUDADeviceGuardSet"),
     reason="fake CUDA tensors need a recent CUDA build of torch",

@@ -13,6 +13,7 @@ def assert_scores_equal(scores, expected, index=()):
         assert float(getattr(scores, name)[index]) == pytest.approx(float(getattr(expected, name)), abs=3e-6), name
 
 
+@pytest.mark.slow
 def test_score_anchors_reproduces_the_scores_that_yolov5_published(shared):
     anchors = [14.931, 20.439, 39.648, 25.53, 53.371, 62.35, 129.07, 84.774, 95.719, 175.08]
     anchors += [142.69, 286.95, 256.46, 239.83, 369.9, 378.3, 581.87, 418.56]

@@ -46,6 +46,7 @@ def make_random_stream():
     return RandomStream(torch.rand(5000, generator=torch.Generator().manual_seed(0)).clamp_min(1e-7))
 
 
+@pytest.mark.slow
 def test_fit_anchors_reaches_the_best_known_on_real_labels(shared, search_device):
     tolerance = 0.0005 if fit_module.uses_static_schedule(torch.device(search_device)) else 0.002
     for name, reference in json.loads((shared / "boxes/reference.json").read_text()).items():
@@ -58,6 +59,7 @@ def test_fit_anchors_reaches_the_best_known_on_real_labels(shared, search_device
             assert fit.bpr >= stock["bpr"] - 0.001, name
 
 
+@pytest.mark.slow
 def test_cuda_schedule_is_at_least_as_good_as_the_cpu_schedule(monkeypatch):
     datasets = [generate_sizes(1500, seed, high=100 * (seed + 1)) for seed in range(3)]
     expected = [get_objective_value(at.fit_anchors(wh)) for wh in datasets]
@@ -67,6 +69,7 @@ def test_cuda_schedule_is_at_least_as_good_as_the_cpu_schedule(monkeypatch):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(torch.__version__ < "2.5", reason="older versions lack meta kernels")
 def test_search_anchors_runs_the_cuda_schedule_without_reading_a_value():
     config = search.SearchConfig(MatchRule.from_metric(), 9)
@@ -153,6 +156,7 @@ def test_bin_tree_has_the_same_bins_with_static_shapes(box_count):
         assert torch.equal(actual[..., static.weight > 0], expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("n, minimum", [(5, 0.599), (9, 0.665)])
 def test_fit_anchors_with_iou_reaches_the_reference_on_voc(shared, n, minimum):
     wh = get_pixel_sizes(load_dataset(shared / "boxes/voc0712.npz"), 416)
@@ -234,6 +238,7 @@ def test_fit_anchors_ignores_the_default_dtype_and_autocast():
         torch.set_default_dtype(torch.float32)
 
 
+@pytest.mark.slow
 def test_import_initializes_neither_cuda_nor_a_trainer():
     code = (
         "import sys, autoanchor_torch; print('torch' in sys.modules); from autoanchor_torch import *; import torch;"
@@ -280,6 +285,7 @@ def test_fit_anchors_names_an_invalid_argument(name, bad):
         at.fit_anchors(CENTERS, **{name: bad})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("n", [3, 6, 9])
 def test_fit_anchors_matches_a_greedy_search_on_a_few_dozen_boxes(n, search_device):
     for seed in range(25):

@@ -26,12 +26,14 @@ def _reset_kernel_cache(monkeypatch):
     monkeypatch.setattr(scoring, "_scored_pairs", {})
 
 
+@pytest.mark.slow
 def test_kernel_matches_torch_in_the_interpreter(triton):
     if triton.__version__.startswith("3.6.") and np.lib.NumpyVersion(np.__version__) >= "2.4.0":
         pytest.skip("Triton 3.6's interpreter is broken beside numpy 2.4 or newer")
     assert "agrees" in run_python("-m", "tests.kernel_cases", cwd=ROOT, env={**os.environ, "TRITON_INTERPRET": "1"})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("capability", [80, 90])
 def test_kernel_compiles_without_atomics(triton, capability):
     from triton.backends.compiler import GPUTarget

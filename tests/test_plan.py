@@ -53,6 +53,7 @@ def assert_plan_is_final(check, data, model, *options):
     return train
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", DATASETS)
 def test_plan_is_final_on_a_real_dataset(check, shared, tmp_path, name):
     with tarfile.open(shared / f"images/{name}.tar.gz") as archive:
@@ -125,6 +126,7 @@ def test_plan_leaves_the_refit_to_the_trainer_without_a_model_file_whose_anchors
         assert check("data.yaml", *options.split())["commands"] == [f"run train.py --data data.yaml {expected}".split()]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "data, options",
     [("data.yaml", "--thr 3"), ("data.yaml", "--img-size 512x384"), ("data.yaml", "--stretch"), ("images/train", "")],

@@ -52,6 +52,7 @@ def get_warnings(log):
     return [record.getMessage() for record in log.records if record.levelname == "WARNING"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", ["check", "fit", "sweep -n 2 9"])
 def test_plot_option_saves_an_image(tmp_path, run, command):
     name, *options = command.split()
@@ -59,6 +60,7 @@ def test_plot_option_saves_an_image(tmp_path, run, command):
     assert np.asarray(Image.open(tmp_path / "plot.png").convert("L")).std() > 10
 
 
+@pytest.mark.slow
 def test_plots_render_in_a_notebook_and_take_a_leading_path(tmp_path):
     boxes = generate_matched_sizes(40)
     for figure in at.plot_anchors(boxes, COCO_ANCHORS), at.plot_sweep(at.sweep_anchors(boxes, [3])):
@@ -108,6 +110,7 @@ def test_plot_anchors_draws_no_placeholders():
 # The plot in the background
 
 
+@pytest.mark.slow
 def test_save_plot_in_background_saves_the_figure_of_plot_anchors(tmp_path):
     save_plot_in_background(BOXES, COCO, COCO, 3.0, tmp_path / "电 $a$.png")
     at.plot_anchors(BOXES, COCO, COCO, 3.0, path=tmp_path / "expected.png")
@@ -116,6 +119,7 @@ def test_save_plot_in_background_saves_the_figure_of_plot_anchors(tmp_path):
     assert len(list(tmp_path.iterdir())) == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "program, status",
     [
@@ -146,6 +150,7 @@ def test_background_plot_imports_no_torch():
     assert run_python("-c", program, cwd=ROOT).strip() == "False"
 
 
+@pytest.mark.slow
 def test_background_plot_warns_if_it_cannot_write(tmp_path, log):
     (tmp_path / "anchors.png").mkdir()
     save_plot_in_background(BOXES, COCO, None, 4.0, tmp_path / "anchors.png")
@@ -156,6 +161,7 @@ def test_background_plot_warns_if_it_cannot_write(tmp_path, log):
     assert os.listdir(tmp_path) == ["anchors.png"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "target, name, value, cause",
     [(background_plot, "_TIMEOUT_SECONDS", 0, "timeout"), (sys, "executable", "missing-python", "FileNotFoundError")],
@@ -176,6 +182,7 @@ def test_background_plot_does_nothing_without_matplotlib(tmp_path, monkeypatch, 
     assert not log.records
 
 
+@pytest.mark.slow
 def test_background_plot_starts_no_process_in_a_frozen_application(tmp_path, monkeypatch):
     at.plot_anchors(BOXES, COCO)  # matplotlib may start a process to list the fonts
     monkeypatch.setattr(sys, "frozen", True, raising=False)

@@ -30,6 +30,7 @@ def draw_settings(seed):
     return hyp, strides, int(rng.choice([320, 640, 1280])), seed % 4 == 1, scales
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(8))
 def test_entry_points_give_the_same_anchors_and_scores(seed, tmp_path, run):
     hyp, strides, size, rect, scales = draw_settings(seed)
@@ -200,6 +201,7 @@ def test_evolve_anchors_accepts_weights_by_name():
     assert torch.equal(at.evolve_anchors(THIN, COCO[0], weights="small").anchors, expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float16])
 def test_results_do_not_depend_on_the_default_device_or_dtype(dtype, tmp_path):
     dataset = make_dataset(generate_sizes(300), np.arange(300) % 4)

@@ -14,6 +14,7 @@ def draw_sizes(min_side, max_side, max_count):
     return st.lists(st.tuples(side, side), min_size=1, max_size=max_count).filter(lambda wh: max(map(max, wh)) > 1)
 
 
+@pytest.mark.slow
 @seeded
 @given(draw_sizes(2**-10, 2**24, 40), st.integers(1, 12), st.floats(1.1, 20))
 def test_fit_anchors_returns_n_sorted_anchors_with_their_exact_scores(wh, n, thr):
@@ -25,6 +26,7 @@ def test_fit_anchors_returns_n_sorted_anchors_with_their_exact_scores(wh, n, thr
     assert get_objective_value(fit) == get_objective_value(score_anchors(wh, fit.anchors, thr))
 
 
+@pytest.mark.slow
 @seeded
 @given(draw_sizes(2, 640, 9))
 def test_fit_anchors_fits_up_to_n_sizes_almost_exactly(wh):
@@ -33,6 +35,7 @@ def test_fit_anchors_fits_up_to_n_sizes_almost_exactly(wh):
     assert scores.fitness == pytest.approx(1, abs=0.01)
 
 
+@pytest.mark.slow
 @seeded
 @given(draw_sizes(0.5, 640, 30), draw_sizes(0.5, 640, 5), st.integers(0, 5))
 def test_evolve_anchors_never_returns_a_worse_set(wh, anchors, gen):

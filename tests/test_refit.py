@@ -71,12 +71,14 @@ def assert_invariants(boxes, strides, img_size):
     return fit
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(27))
 def test_fit_model_holds_its_invariants_on_generated_labels(seed):
     img_size, strides = (320, 640, 1280)[seed % 3], STRIDES[seed // 3 % 3]
     assert_invariants(at.load_boxes(make_dataset(generate_clusters(seed)), img_size), strides, img_size)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", REAL_DATASETS)
 def test_fit_model_holds_its_invariants_on_real_labels(shared, name):
     dataset = load_dataset(shared / f"boxes/{name}.npz")
@@ -88,6 +90,7 @@ def test_fit_model_holds_its_invariants_on_real_labels(shared, name):
             assert not fit.starved
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(6))
 def test_fit_model_ignores_image_order_box_positions_and_current_anchors(seed):
     rng, wh = np.random.default_rng(seed), generate_clusters(seed)
@@ -104,6 +107,7 @@ def test_fit_model_ignores_image_order_box_positions_and_current_anchors(seed):
     assert torch.equal(at.fit_by_layer(at.load_boxes(shuffled), STRIDES[0]).anchors, expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("img_size", [160, 640])
 @pytest.mark.parametrize("seed", range(4))
 def test_fit_model_keeps_its_own_result(tmp_path, seed, img_size):
@@ -113,6 +117,7 @@ def test_fit_model_keeps_its_own_result(tmp_path, seed, img_size):
     assert at.fit_model(boxes, path).kept
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(10))
 def test_fit_model_does_not_lower_the_training_bpr_of_passing_anchors(seed):
     boxes = at.load_boxes(make_dataset(generate_matched_sizes(400, seed) * 2 ** (seed % 3 / 2)), 320)
@@ -123,6 +128,7 @@ def test_fit_model_does_not_lower_the_training_bpr_of_passing_anchors(seed):
     assert f"training BPR {after:.4f}" in repr(fit)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strides", [*STRIDES, (16, 32), (32, 8, 16), (32, 16, 8)])
 def test_fit_by_layer_resolves_boxes_of_every_shape(strides, device):
     wh = generate_sizes(1500, high=300)
@@ -224,6 +230,7 @@ def test_fit_model_retries_for_a_rare_class(plain):
     assert score_with_oracle(wh[-12:], at.fit_model(wh, plain=plain).anchors).bpr == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("outlier_count, min_bpr", [(150, 0.98), (2, 0.9999)])
 def test_fit_model_raises_the_recall_weight_until_bpr_passes(outlier_count, min_bpr):
     wh = np.repeat([[12, 12], [40, 40], [500, 500]], [1500, 1500, outlier_count], 0)
@@ -288,6 +295,7 @@ def test_fit_model_does_not_trade_resolved_boxes_for_a_rare_class():
     assert fit.bpr > 0.98
 
 
+@pytest.mark.slow
 def test_fit_model_maximizes_bpr_if_no_fit_passes():
     wh = generate_sizes(2000, low=1.5, high=160)
     options = {"n": 8, "strides": STRIDES[2], "thr": 1.9, "img_size": 160}
@@ -352,6 +360,7 @@ def test_check_fit_reports_a_class_of_ten_that_is_mostly_unmatched(total, unmatc
     assert at.check_fit(boxes, COCO).starved == ({7: (total - unmatched, total)} if has_low_recall else {})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"metric": "iou"}, {"scales": (0.9, 1.1)}, {"weights": 1 / RARE_LARGE[:, 0]}])
 def test_fit_model_never_fails_a_model_that_passed(options):
     assert (
@@ -410,6 +419,7 @@ def test_fit_model_treats_a_metric_and_its_name_alike(name, function):
     assert torch.equal(*(at.fit_model(RARE_LARGE, n=2, metric=metric).anchors for metric in (name, function)))
 
 
+@pytest.mark.slow
 def test_fit_model_accepts_every_form_of_boxes_and_model(tmp_path):
     wh, built = generate_sizes(200), make_detector()
     boxes, path = at.load_boxes(make_dataset(wh)), write_file(tmp_path / "model.yaml", at.format_anchors(COCO))
@@ -432,6 +442,7 @@ def test_fit_model_rejects_weights_of_another_length(weights):
         at.fit_model(TEXT_LINES, weights=weights)
 
 
+@pytest.mark.slow
 def test_fit_model_reports_labels_that_only_a_failing_fit_could_decode():
     wh = torch.cat([generate_sizes(2000, low=2, high=128), torch.full((3, 2), 600)])
     fit = at.fit_model(wh, thr=2)

@@ -28,6 +28,7 @@ def passes_filter(box, max_aspect=100):
     return min(box) > 2 and max(box) / min(box) < max_aspect
 
 
+@pytest.mark.slow
 @few_examples
 @given(st.integers(0, 999), st.floats(0.5, 6), st.sampled_from([100, 1000]))
 def test_suggested_img_size_is_the_minimum_that_passes_the_filter(seed, low, max_aspect):
@@ -42,6 +43,7 @@ def test_suggested_img_size_is_the_minimum_that_passes_the_filter(seed, low, max
     assert report.suggested_img_size == next(size for size in range(32, 9999, 32) if count_passing(size) >= 990)
 
 
+@pytest.mark.slow
 @few_examples
 @given(st.integers(0, 999), st.sampled_from([0, 0.2, 0.5, 0.9]))
 def test_seldom_trained_lists_labels_that_fail_at_most_scales(seed, scale):

@@ -27,6 +27,7 @@ def test_sweep_anchors_adds_the_recommended_size_and_a_p2_head_by_default():
     assert row.relative_predictions == pytest.approx(3 * (280**2 + 140**2 + 70**2 + 35**2) / 25_200)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("low, sizes, expected", [(9, [320, 640, 1280], 640), (1.2, [640, 1280, 2560], 1280)])
 def test_sweep_anchors_marks_the_smallest_size_from_the_recommended_one(low, sizes, expected):
     wh = generate_sizes(300, low=low, high=60)
@@ -45,6 +46,7 @@ def test_sweep_anchors_recommends_a_count_that_resolves_and_divides_into_layers(
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name, function", [("ratio", at.ratio_metric), ("iou", at.iou_metric)])
 def test_sweep_anchors_treats_a_metric_function_as_its_name(name, function):
     wh = generate_sizes(200)
@@ -88,6 +90,7 @@ def test_sweep_anchors_accepts_one_image_size_and_rejects_one_count():
         at.sweep_anchors(wh, 9)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options", [{}, {"per_layer": 1}, {"per_layer": 8}, {"strides": (4, 8)}, {"scales": (0.5, 1.5)}, {"metric": "iou"}]
 )

@@ -90,6 +90,7 @@ def make_rows(dataset, runs, **columns):
     return [{"arm": arm, "seed": str(seed), "map50_95": str(score), **columns} for arm, seed, score in runs]
 
 
+@pytest.mark.slow
 def test_format_summary_pairs_runs_by_seed():
     runs = [("ours", 0, 0.5), ("ours", 1, 0.7), ("ours", 2, 0.9), ("yolov5", 1, 0.5), ("yolov5", 0, 0.4)]
     line = run_table.format_summary(make_rows("a", runs)).splitlines()[-1]

@@ -117,6 +117,7 @@ def test_check_anchors_warns_of_a_class_that_no_anchor_can_match(log):
     assert any("class 7 (0 of 12 boxes matched)" in warning for warning in get_warnings(log))
 
 
+@pytest.mark.slow
 def test_check_anchors_refits_the_same_real_datasets_as_yolov5(shared):
     for path in (shared / "boxes").glob("*.npz"):
         dataset, model = load_dataset(path), make_detector()
@@ -153,6 +154,7 @@ def test_check_anchors_updates_every_copy_in_stride_order(strides, dtype, device
     assert f"on {device}" in log.text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", [(9, 2), (3, 3, 2), (3, 1, 3, 1, 1, 2)])
 @pytest.mark.parametrize("stride_attribute", ["stride", "strides", None])
 def test_check_anchors_refits_a_model_with_only_anchor_grid(shape, stride_attribute, log):
@@ -180,6 +182,7 @@ def test_check_anchors_keeps_the_unit_of_a_head_in_pixels():
     assert torch.equal(head.anchor_grid.view_as(COCO), head.anchors)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "wrap",
     [
@@ -250,6 +253,7 @@ class TorchDataset(torch.utils.data.Dataset):
         return torch.zeros(()).expand(3, 640, 640), {"boxes": torch.tensor([[0.0, 0, *self.sizes[index]]])}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", ["path", "boxes", "tensor", "array", "list", "torch_dataset"])
 def test_check_anchors_equals_fit_model_for_every_dataset_type(source, tmp_path):
     path = write_yolo(tmp_path, "".join(f"0 .5 .5 {w / 640} {h / 480}\n" for w, h in THIN))
@@ -381,6 +385,7 @@ def test_check_anchors_logs_an_error_in_the_advice(owner, name, replacement, is_
 # The run's directory
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("initial", [COCO, PLACEHOLDERS])
 @pytest.mark.parametrize("plots", [False, True])
 def test_check_anchors_saves_a_refit_to_the_run_directory(initial, plots, tmp_path):
@@ -394,6 +399,7 @@ def test_check_anchors_saves_a_refit_to_the_run_directory(initial, plots, tmp_pa
             image.verify()
 
 
+@pytest.mark.slow
 def test_check_anchors_saves_passing_anchors_and_plots_them_only_over_an_earlier_plot(tmp_path):
     run_check_in_trainer(generate_matched_sizes(50), make_detector(), tmp_path)
     assert [path.name for path in tmp_path.iterdir()] == ["anchors.yaml"]
@@ -437,6 +443,7 @@ def test_check_anchors_saves_only_the_yaml_without_matplotlib(tmp_path, monkeypa
     assert not any("not saved" in warning for warning in get_warnings(log))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["anchors.yaml", "anchors.png"])
 def test_check_anchors_warns_if_a_file_cannot_be_saved(name, tmp_path, log):
     (tmp_path / name).mkdir()

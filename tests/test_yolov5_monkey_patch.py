@@ -82,6 +82,7 @@ def test_patch_as_nested_context_restores_the_outer_options(train):
     assert train.check_anchors() == "stock"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{"weights": "small"}, {"scales": (0.3, 1)}, {"plain": True}])
 def test_patch_passes_options_to_check_anchors(train, options):
     dataset, patched, direct, default = (
@@ -140,6 +141,7 @@ def make_thin_items():
     return Subset([(torch.zeros(1, 640, 640), {"boxes": corners})], [0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "convert",
     [
@@ -167,6 +169,7 @@ def test_patch_does_not_import_torch(trainer):
     assert "nothing was patched" in run_python(write_file(trainer / "job.py", script))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", sorted({"forkserver", "spawn"} & set(multiprocessing.get_all_start_methods())))
 def test_patch_does_not_warn_in_multiprocessing_children(trainer, method):
     write_file(trainer / "patched.py", "import autoanchor_torch\nautoanchor_torch.patch()\n" + TRAIN)
@@ -223,6 +226,7 @@ def test_unpatch_allows_a_step_on_placeholder_anchors(train):
     train_one_step(model)
 
 
+@pytest.mark.slow
 def test_run_under_ddp_refits_or_raises_on_every_rank(trainer):
     torchrun = get_launcher_arguments(2)
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join([str(ROOT), str(trainer)])}
@@ -236,6 +240,7 @@ def test_run_under_ddp_refits_or_raises_on_every_rank(trainer):
         assert "placeholder anchors" in torch.load(trainer / f"never{rank}.pt")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("as_module", [False, True])
 def test_run_passes_arguments_and_exit_status_without_importing_torch(trainer, as_module):
     script = "import sys; has_torch = 'torch' in sys.modules\n" + TRAIN
@@ -260,21 +265,25 @@ def test_run_reports_a_usage_error_in_one_line(tmp_path, arguments, message):
     assert len(output.splitlines()) == 1
 
 
+@pytest.mark.slow
 def test_run_passes_device_to_check_anchors(trainer):
     write_file(trainer / "job.py", TRAIN + "check_anchors(None, None)")
     assert "cuda:99" in run_python(*RUN, "--device", "cuda:99", trainer / "job.py", status=1)
 
 
+@pytest.mark.slow
 def test_run_warns_if_check_anchors_is_never_called(trainer):
     assert "nothing was refitted" in run_python(*RUN, "--force", trainer / "train.py")
 
 
+@pytest.mark.slow
 def test_run_patches_check_anchors_in_utils_general(tmp_path):
     write_file(tmp_path / "utils/general.py", STOCK)
     write_file(tmp_path / "train.py", "from utils.general import check_anchors\nprint(check_anchors.__module__)")
     assert "autoanchor_torch.yolov5.autoanchor" in run_python(*RUN, tmp_path / "train.py")
 
 
+@pytest.mark.slow
 def test_run_forwards_the_local_rank_of_torch_distributed_launch(trainer):
     script = "import argparse\nparser = argparse.ArgumentParser()\nparser.add_argument('--local_rank')\n"
     write_file(trainer / "job.py", script + TRAIN + "print(parser.parse_args(), check_anchors.__module__)")
