@@ -1,7 +1,6 @@
 """Slow, obvious definitions to test against, and small inputs."""
 
 import math
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -116,6 +115,12 @@ def run_python(*args, status=0, **options):
 
 def get_launcher_arguments(process_count, module="torch.distributed.run"):
     """Return the interpreter's arguments that start `process_count` ranks, on a free port of the loopback interface."""
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        port = server.getsockname()[1]
+    if not torch.distributed.is_available():
+        pytest.skip("torch is built without torch.distributed")
+    try:
+        port = torch.distributed.TCPStore("127.0.0.1", 0, world_size=1, is_master=True).port
+    except RuntimeError as error:
+        if "libuv" not in str(error):
+            raise
+        pytest.skip("torch is built without libuv, which torchrun requires")
     return "-m", module, f"--nproc_per_node={process_count}", "--master_addr=127.0.0.1", f"--master_port={port}"
