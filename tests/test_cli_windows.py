@@ -11,7 +11,7 @@ import pytest
 from autoanchor_torch._formatting import format_command
 from autoanchor_torch.cli.main import main
 from autoanchor_torch.models.io import read_anchors
-from tests.helpers import write_file, write_yolo
+from tests.helpers import ROOT, run_python, write_file, write_yolo
 
 THIN_ROWS = "0 .5 .5 .005 .5\n" * 30
 MODEL = "anchors:\n  - [10,13, 16,30]\n"
@@ -50,6 +50,13 @@ def test_main_prints_the_working_directory_without_escapes(tmp_path, monkeypatch
     monkeypatch.chdir(data.parent)
     _, error = run_with_code_page(monkeypatch, "cp1252", "check", "data.yaml")
     assert str(data.with_name("absent")) in error.decode()
+
+
+def test_run_prints_paths_without_escapes(tmp_path):
+    write_file(tmp_path / "utils/autoanchor.py")
+    script = write_file(tmp_path / "train.py", "import sys; print(sys.argv[1], file=sys.stderr)")
+    environment = {**os.environ, "PYTHONIOENCODING": "cp1252"}
+    assert "输出 runs" in run_python("-m", "autoanchor_torch", "run", script, "输出 runs", cwd=ROOT, env=environment)
 
 
 def test_main_escapes_a_class_name_beyond_the_code_page(tmp_path, monkeypatch):

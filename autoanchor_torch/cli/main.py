@@ -38,7 +38,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _run_with_exit_status(args: Namespace) -> int:
     try:
-        configure_streams([os.getcwd(), *map(str, vars(args).values())])
+        configure_streams(args)
         status = _run_command(args)
         sys.stdout.flush()
     except BrokenPipeError:  # piped into `head`
@@ -79,6 +79,7 @@ def _run_trainer(args: Namespace) -> int:
     if not args.arguments:
         return _report_error(ValueError("pass a script to run, such as train.py, or -m and a module"))
     try:
+        configure_streams(args)
         run = prepare_script(
             args.arguments,
             args.module,
