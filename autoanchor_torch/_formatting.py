@@ -105,5 +105,6 @@ def format_command(arguments: Sequence[str]) -> str:
 def _quote_for_cmd(argument: str) -> str:
     if re.fullmatch(r"[\w@+:./\\-]+", argument):
         return argument
-    # cmd.exe expands % even between quotes, and the C runtime reads backslashes before a quote as escapes.
-    return "^%".join('"' + re.sub(r"(\\+)$", r"\1\1", part) + '"' for part in argument.split("%"))
+    # cmd.exe expands %NAME% even between quotes, but not %"NAME"%, which is undefined. The C runtime reads backslashes
+    # before a quote as escapes.
+    return "%".join('"' + re.sub(r"(\\+)$", r"\1\1", part) + '"' for part in argument.split("%"))

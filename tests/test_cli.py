@@ -302,7 +302,7 @@ def test_quiet_keeps_the_result_and_the_warnings(tmp_path, run, log, command):
         ("C:\\a\\b.yaml", "'C:\\a\\b.yaml'", "C:\\a\\b.yaml"),
         ("my data\\", "'my data\\'", '"my data\\\\"'),
         ("R&D", "'R&D'", '"R&D"'),
-        ("%a%", "%a%", '""^%"a"^%""'),
+        ("%a%", "%a%", '""%"a"%""'),
     ],
 )
 def test_format_command_quotes_for_the_platform(word, posix, windows):

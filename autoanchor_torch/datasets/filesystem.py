@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 from collections import Counter
 from collections.abc import Callable, Iterable
 
@@ -37,11 +38,16 @@ def walk_directory(root: str) -> FileTree:
                 if entry.is_file() or not os.path.isdir(entry):
                     names.append(entry.name)
                 else:
-                    may_be_link = os.name == "nt" or entry.is_symlink()  # which is False for a junction
-                    target = os.path.realpath(entry) if may_be_link else os.path.join(real_path, entry.name)
+                    target = os.path.realpath(entry) if _is_link(entry) else os.path.join(real_path, entry.name)
                     pending.append((entry.path, target, (*ancestors, real_path)))
         names.sort()
     return dict(sorted(tree.items()))
+
+
+def _is_link(entry: os.DirEntry[str]) -> bool:
+    if sys.platform == "win32":  # `is_symlink` is False for a junction
+        return bool(entry.stat(follow_symlinks=False).st_reparse_tag)
+    return entry.is_symlink()
 
 
 def list_files(tree: FileTree, suffix: str = "") -> list[str]:
