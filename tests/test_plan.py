@@ -15,7 +15,7 @@ from autoanchor_torch.cli.main import main
 from benchmarks.common import make_detector
 from tests.helpers import generate_matched_sizes, write_file
 from tests.report_fixtures import write_dataset
-from tests.test_yolov5_real_trainers import MODEL, NEW, OLD, Trainer
+from tests.test_yolov5_real_trainers import MODEL, NEW, Trainer
 
 THIN = [[300, 11]] * 9
 DATASETS = "bccd", "deeppcb", "gc10", "neudet", "nuclei", "sirst", "textlines", "visdrone"
@@ -162,9 +162,8 @@ def test_check_prints_the_commands_of_its_json_last(tmp_path, run):
 
 
 @pytest.mark.trainer
-@pytest.mark.parametrize("source", [NEW, OLD], ids=lambda source: source.name)
-def test_real_trainer_runs_the_plan_with_a_model_file_and_with_a_checkpoint(check, tmp_path, source):
-    trainer = Trainer(source, tmp_path)
+def test_real_trainer_runs_the_plan_with_a_model_file_a_checkpoint_or_no_model(check, tmp_path):
+    trainer = Trainer(NEW, tmp_path)
     options = "--img", 128, "--hyp", trainer.hyp, "--rect", "--single-cls"
 
     def run_training(command, name, *extra):
@@ -183,4 +182,11 @@ def test_real_trainer_runs_the_plan_with_a_model_file_and_with_a_checkpoint(chec
     saved = shutil.copy(checkpoint, tmp_path / "saved.pt")
     (train,) = check(trainer.data, "--model", saved, *options)["commands"]
     _, checkpoint = run_training(train, "second")
+    assert check(trainer.data, "--model", checkpoint, *options)["good"]
+
+    # Without --model, the user's own options specify the model.
+    before = check(trainer.data, *options)
+    assert not before["good"]
+    (train,) = before["commands"]
+    _, checkpoint = run_training(train, "third", "--cfg", trainer.model, "--weights", "")
     assert check(trainer.data, "--model", checkpoint, *options)["good"]
