@@ -96,6 +96,7 @@ def test_fit_keeps_the_layer_order_and_is_idempotent(tmp_path, run):
     assert model.stat().st_mtime_ns == modified
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options, shape",
     [
@@ -113,6 +114,7 @@ def test_fit_options_determine_the_shape(tmp_path, run, options, shape):
     assert ("mean_iou" in result) == ("iou" in options)
 
 
+@pytest.mark.slow
 def test_sweep_prints_one_json_row_per_size_and_count(tmp_path, run):
     wh = generate_sizes(200)
     rows = json.loads(
@@ -273,6 +275,7 @@ def test_check_prints_the_verdict_first_and_at_most_25_lines_for_one_class(tmp_p
     assert len(lines) <= 25
 
 
+@pytest.mark.slow
 def test_fit_output_writes_a_copy_even_if_the_anchors_are_kept(tmp_path, run):
     data = write_dataset(tmp_path, generate_sizes(99))
     text = f"anchors: 2  # evolve\n{HEAD}"

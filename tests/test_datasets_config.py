@@ -45,6 +45,7 @@ def test_load_boxes_lists_the_paths_tried_for_a_missing_directory(tmp_path):
         load_boxes(write_file(tmp_path / "d.yaml", "path: E:\\data\ntrain: images"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "content, message",
     [

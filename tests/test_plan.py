@@ -79,6 +79,7 @@ def test_plan_passes_the_options_to_both_commands(check, tmp_path):
     assert at.read_anchors("yolov5n-fitted.yaml").anchors.equal(expected.anchors)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [[], ["--multi-scale", 160, 480]])
 def test_plan_fits_and_trains_at_the_recommended_size(check, tmp_path, options):
     data = write_dataset(tmp_path, [[300, 11]] * 9)  # in a 640 px image

@@ -129,6 +129,7 @@ def test_build_problem_keeps_the_settings_of_a_composed_or_pickled_dataset():
     assert build_problem(dataset, hyp={"mosaic": 1}).hyp.mosaic == 1
 
 
+@pytest.mark.slow
 def test_evolve_anchors_and_plot_anchors_use_the_threshold_of_the_model():
     model, wh = make_detector(), generate_sizes(300)
     model.hyp = {"anchor_t": 2}

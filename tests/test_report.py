@@ -57,6 +57,7 @@ def test_seldom_trained_lists_labels_that_fail_at_most_scales(seed, scale):
         assert abs(fraction - 0.5) < 0.08 or (index in listed) == (fraction < 0.5)
 
 
+@pytest.mark.slow
 @few_examples
 @given(st.integers(0, 999), st.sampled_from([0.03, 0.1]))
 def test_crowded_lists_labels_that_share_every_slot(seed, spread):
@@ -280,6 +281,7 @@ def test_recommendation_follows_the_labels_and_the_native_size(rows, native_size
     assert ("input_size" in get_levels(report)) == (expected != 640)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("native_size", [1000, 1280, 1920])
 def test_recommendation_is_final_for_labels_of_integer_pixels(native_size):
     for side in range(1, 24):

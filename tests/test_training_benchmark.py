@@ -98,6 +98,7 @@ def test_format_summary_pairs_runs_by_seed():
     assert " ".join(line.split()) == "yolov5 2 1.000 0.450 +0.150 ± 0.635 +33.3% ± 141.2%"
 
 
+@pytest.mark.slow
 def test_format_summary_averages_relative_differences_within_one_setting():
     rows = make_rows("a", [("ours", 0, 0.6), ("yolov5", 0, 0.5)])
     rows += make_rows("b", [("ours", 0, 0.11), ("yolov5", 0, 0.1)])

@@ -139,6 +139,7 @@ def test_check_anchors_does_not_trade_recall_for_fitness():
 # Models
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strides", [(8, 16, 32), (32, 16, 8), (16, 8, 32), (16, 32), (4, 8, 16, 32, 64)])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 def test_check_anchors_updates_every_copy_in_stride_order(strides, dtype, device, log):
