@@ -258,7 +258,7 @@ def evolve_anchors(
         anchors = model.anchors.flatten(0, 1)
     if thr is None:
         thr = resolve_hyp(None, getattr(wh, "source_dataset", None), model.hyp if model else None).anchor_t
-    sets = as_anchors(anchors).float()
+    sets = as_anchors(anchors).float()  # type: ignore[arg-type]
     if isinstance(weights, str):
         weights = small_object_weights(wh) if weights == "small" else select_weights(weights, as_boxes(wh, name="wh"))
     if not (sets.isfinite() & (sets >= 0)).all():

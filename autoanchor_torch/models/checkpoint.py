@@ -18,7 +18,6 @@ from .anchors import CHECKPOINT_HINT, ModelAnchors, UnsupportedModelError, trans
 from .archive import Archive, Stub, as_finite_number
 from .built import read_built_model
 from .submodules import iter_modules, select_heads
-from .units import GRID
 
 _ANCHOR_NAMES = {"anchors", "anchor_grid"}
 _STRIDE_NAMES = {"stride", "strides"}
@@ -94,8 +93,8 @@ def _load_model(archive: Archive, modules: list[dict[str, Any]]) -> Any:
         vars(module).update({name: archive.load_tensor(attributes[name]) for name in names & attributes.keys()})
         if isinstance(attributes.get("anchor_unit"), str):
             vars(module)["anchor_unit"] = attributes["anchor_unit"]
-        elif isinstance(attributes.get("anchor_grid"), list):  # yolov5's cache, which is not loaded
-            vars(module)["anchor_unit"] = GRID
+        if isinstance(attributes.get("anchor_grid"), list):  # yolov5's cache, whose content is not loaded
+            vars(module)["anchor_grid"] = []
         return module
 
     model = load_module(modules[0] if modules else {}, _STRIDE_NAMES)

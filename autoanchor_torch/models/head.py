@@ -184,8 +184,8 @@ class Head:
         unit = get_declared_unit(storage.module) or match_unit(storage.values, self.strides, references)
         if unit is None:
             unit = infer_unit(storage.values, self.strides)
-            # Old trainers may rescale their anchors to any size while they build the model from its file.
-            if has_grid_cache(storage.module) and (unit is None or references):
+            # A head that yolov5 built from a model file has grid units, even if an old version rescaled them.
+            if has_grid_cache(storage.module) and (unit is None or self._model_config_owners):
                 unit = GRID
         if unit is None:
             raise ValueError(
@@ -345,8 +345,6 @@ def _declare_unit(storage: _Storage) -> None:
     """Set `anchor_unit` if the new values alone would be read in another unit."""
     module = storage.module
     if "anchor_grid" in get_anchor_tensors(module) or get_declared_unit(module):
-        return
-    if has_grid_cache(module) and storage.unit == GRID:
         return
     if infer_unit(storage.values, storage.strides) != storage.unit:
         module.anchor_unit = storage.unit
