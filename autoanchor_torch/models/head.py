@@ -185,7 +185,7 @@ class Head:
         if unit is None:
             unit = infer_unit(storage.values, self.strides)
             # A head that yolov5 built from a model file has grid units, even if an old version rescaled them.
-            if has_grid_cache(storage.module) and (unit is None or self._model_config_owners):
+            if has_grid_cache(storage.module) and (unit is None or find_dict(self._modules, "yaml")):
                 unit = GRID
         if unit is None:
             raise ValueError(
