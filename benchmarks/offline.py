@@ -13,6 +13,8 @@ import sys
 import types
 from pathlib import Path
 
+CHILD_RUN_NAME = "__offline_child__"
+
 
 class HubUnavailableError(Exception):
     pass
@@ -34,27 +36,23 @@ def block_network(event, args):
 
 
 class ChildPreparation:
-    """Calls `prepare` when it is unpickled, which a spawned process does before it imports the trainer."""
-
-    def __init__(self, work_directory: Path) -> None:
-        self.work_directory = work_directory
+    """Runs this file when it is unpickled, which a spawned process does before it imports the trainer."""
 
     def __reduce__(self):
-        # By its module's name, since `__main__` is the trainer by then.
-        return importlib.import_module("benchmarks.offline").prepare, (self.work_directory,)
+        # By path, since in yolov5's directory `benchmarks` is a script of its own.
+        return runpy.run_path, (__file__, None, CHILD_RUN_NAME)
 
 
-def prepare_spawned_processes(work_directory: Path) -> None:
+def prepare_spawned_processes() -> None:
     """Extend `prepare` to data loader workers that are not forked, as on Windows and macOS."""
     get_data = multiprocessing.spawn.get_preparation_data
-    preparation = ChildPreparation(work_directory)
-    multiprocessing.spawn.get_preparation_data = lambda name: {**get_data(name), "offline": preparation}
+    multiprocessing.spawn.get_preparation_data = lambda name: {**get_data(name), "offline": ChildPreparation()}
 
 
 def prepare(work_directory: Path) -> None:
     """Block the network and stub the imports of old trainers. Their settings and font go into `work_directory`."""
     sys.addaudithook(block_network)
-    prepare_spawned_processes(work_directory)
+    prepare_spawned_processes()
     work_directory.mkdir(parents=True, exist_ok=True)
     os.environ.update(
         YOLOV5_CONFIG_DIR=str(work_directory),
@@ -112,3 +110,5 @@ def main() -> None:
 
 if __name__ == "__main__":
     main()
+elif __name__ == CHILD_RUN_NAME:
+    prepare(Path(os.environ["YOLOV5_CONFIG_DIR"]))

@@ -126,6 +126,25 @@ def test_run_trains_on_refitted_anchors(source, tmp_path, device):
     assert f"points, on {device}" in output
 
 
+def test_offline_prepares_a_spawned_worker(tmp_path):
+    script = """
+import multiprocessing, os, sys
+if __name__ == "__main__":
+    os.chdir(sys.argv[1])
+    worker = multiprocessing.get_context("spawn").Process()
+    worker.start()
+    worker.join()
+else:
+    from roboflow import Roboflow
+    print("the worker's stub is", Roboflow)
+"""
+    write_file(tmp_path / "job.py", script)
+    write_file(tmp_path / "trainer/benchmarks.py", "raise ImportError")
+    env = {**os.environ, "PYTHONPATH": str(ROOT), "YOLOV5_CONFIG_DIR": str(tmp_path)}
+    output = run_python("-m", "benchmarks.offline", "job", tmp_path / "trainer", cwd=tmp_path, env=env)
+    assert "the worker's stub is None" in output
+
+
 @parametrize_sources([OLD])
 def test_patch_trains_on_anchors_refitted_for_multi_scale(source, tmp_path):
     trainer = Trainer(source, tmp_path)
