@@ -267,7 +267,8 @@ def test_run_reports_a_usage_error_in_one_line(tmp_path, arguments, message):
 
 @pytest.mark.slow
 def test_run_passes_device_to_check_anchors(trainer):
-    write_file(trainer / "job.py", TRAIN + "check_anchors(None, None)")
+    script = "import torch\nhead = torch.nn.Module()\nhead.anchors = torch.full((1, 1, 2), 1000.0)\n"
+    write_file(trainer / "job.py", TRAIN + script + "check_anchors([[9, 9]], head)")
     assert "cuda:99" in run_python(*RUN, "--device", "cuda:99", trainer / "job.py", status=1)
 
 
