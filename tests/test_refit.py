@@ -11,7 +11,12 @@ import autoanchor_torch as at
 from autoanchor_torch.fitting import refit
 from autoanchor_torch.fitting.evaluation import Evaluation
 from autoanchor_torch.fitting.export import enlarge_to_keep_order, finalize_anchors
-from autoanchor_torch.fitting.objective import MIN_ANCHOR_STRIDES, WeightedSizes, build_constraints
+from autoanchor_torch.fitting.objective import (
+    MIN_ANCHOR_STRIDES,
+    WeightedSizes,
+    build_constraints,
+    compute_layer_minimums,
+)
 from autoanchor_torch.fitting.unused import reset_unused_anchors
 from autoanchor_torch.ops.layers import COCO_ANCHORS
 from autoanchor_torch.ops.metrics import MatchRule
@@ -95,8 +100,8 @@ def test_fit_model_holds_its_invariants_on_real_labels(shared, name):
 def test_fit_model_ignores_image_order_box_positions_and_current_anchors(seed):
     rng, wh = np.random.default_rng(seed), generate_clusters(seed)
     wh, cls = np.vstack([wh.repeat(4, 0), [[620, 7]] * 10]), np.repeat([0, 1], [4 * len(wh), 10])
-    order = rng.permutation(len(wh))
-    shuffled = make_dataset(wh[order], cls[order], per_image=17)
+    shuffled = make_dataset(wh, cls)
+    shuffled.labels = [rng.permutation(shuffled.labels[index]) for index in rng.permutation(len(shuffled.labels))]
     for rows in shuffled.labels:
         rows[:, 1:3] = rng.uniform(0, 1, (len(rows), 2))
     expected = at.fit_model(make_dataset(wh, cls)).anchors
@@ -162,7 +167,7 @@ def test_reset_unused_anchors_keeps_the_only_match_of_a_size():
         torch.tensor([8.0, 8, 16]),
         torch.full((2,), 640.0),
     )
-    constraints = build_constraints(strides, 3, size, size, True)
+    constraints = build_constraints(compute_layer_minimums(strides, torch.ones_like(strides)), 3, size, size, True)
     result = reset_unused_anchors(anchors, sizes, MatchRule.from_metric(), strides, constraints)
     torch.testing.assert_close(result, torch.tensor([[10, 10], [(8 * 320) ** 0.5] * 2, [500, 45]]))
 

@@ -85,6 +85,9 @@ class Annotations:
     def get_images(self, indices: np.ndarray) -> np.ndarray:
         return self.image[indices]
 
+    def count_boxes_per_image(self) -> np.ndarray:
+        return np.bincount(self.image, minlength=len(self.image_sizes))
+
     def get_rows(self, indices: np.ndarray) -> np.ndarray:
         return self.row[indices]
 

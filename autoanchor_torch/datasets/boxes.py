@@ -128,6 +128,10 @@ class Boxes:
 
     source = get_source
 
+    def count_boxes_per_image(self) -> np.ndarray | None:
+        """Return the number of boxes (M,) in each image before any `sample_labels`, or None if it is unknown."""
+        return self._origin.count_boxes_per_image() if self._origin else None
+
     def get_image_path(self, index: int) -> str | None:
         """Return the path of the image of the box `index`, or None if it is unknown or the file does not exist."""
         return self._origin.get_image_path(int(self._images[int(index)])) if self._origin else None

@@ -58,6 +58,11 @@ class TrainerLabels:
     def get_images(self, indices: np.ndarray) -> np.ndarray:
         return self.offsets.searchsorted(indices, "right") - 1
 
+    def count_boxes_per_image(self) -> np.ndarray:
+        counts = np.diff(self.offsets)
+        np.subtract.at(counts, self.get_images(self.invalid), 1)
+        return counts
+
     def get_rows(self, indices: np.ndarray) -> np.ndarray:
         return indices - self.offsets[self.get_images(indices)] + 1
 

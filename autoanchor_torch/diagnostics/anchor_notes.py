@@ -12,7 +12,7 @@ from ..fitting.evaluation import Evaluation
 from ..fitting.objective import WeightedSizes
 from ..fitting.refit import build_search_constraints
 from ..fitting.unused import find_unused_anchors, get_trained_sizes
-from ..ops.layers import assign_to_layers, get_min_resolved_sides
+from ..ops.layers import assign_to_layers
 from ..ops.metrics import MIN_SIDE
 from .metrics import find_best_matches
 
@@ -77,7 +77,7 @@ def _find_crop_anchors(evaluation: Evaluation) -> np.ndarray:
     sides = np.concatenate([stage.numpy().take(draws, 1) for stage in stages], 1)
 
     scores = problem.rule.similarity(torch.from_numpy(sides), anchors.flatten(0, 1).T).numpy()
-    min_sides = get_min_resolved_sides(problem.strides).numpy().repeat(anchors.shape[1])
+    min_sides = problem.layer_minimums.box_sides.numpy().repeat(anchors.shape[1])
     scores *= np.minimum(*sides) >= min_sides[:, None]  # as in the objective, a coarse layer gets no small box
     is_best = scores == np.maximum(scores.max(0), problem.rule.cutoff)
     before, after = is_best.reshape(len(scores), 2, len(draws)).sum(2).T

@@ -45,12 +45,13 @@ class Evaluation:
         """Both are computed in one pass, which is most of the time on a large dataset."""
         wh = self.problem.boxes.wh
         counts = wh.new_empty(len(wh))
+        min_sides = get_min_resolved_sides(self.problem.strides)
         resolved_count = trained_count = 0
         for block, sides, scores in iterate_matches(wh, self.anchors, self.problem.ratio_rule):
             layer_counts = scores.sign_().sum(1)
             torch.sum(layer_counts, 0, out=counts[block])
             short_sides = torch.minimum(*sides)
-            is_resolved = self._reduce_resolving_layers(layer_counts, short_sides).sign_()
+            is_resolved = _reduce_layers(layer_counts, short_sides, min_sides).sign_()
             is_trained = short_sides.gt_(MIN_SIDE)
             trained_count += int(is_trained.sum())
             resolved_count += int(is_resolved.mul_(is_trained).sum())
@@ -118,7 +119,7 @@ class Evaluation:
         total = 0.0
         for factor in problem.factors:
             for block, sides, scores in iterate_matches(wh * factor, self.anchors, problem.rule):
-                best = self._reduce_resolving_layers(scores.amax(1), torch.minimum(*sides))
+                best = _reduce_layers(scores.amax(1), torch.minimum(*sides), problem.layer_minimums.box_sides)
                 total += float(best.add(best.sign(), alpha=RECALL_WEIGHT).mul_(weights[block]).sum())
         return total / float(weights.sum()) / len(problem.factors)
 
@@ -186,11 +187,6 @@ class Evaluation:
     def has_recall_of(self, other: Evaluation) -> bool:
         return self.bpr >= other.bpr and self.resolved >= other.resolved and self.training_bpr >= other.training_bpr
 
-    def _reduce_resolving_layers(self, values: Tensor, short_sides: Tensor) -> Tensor:
-        """Return the maximum (B,) of `values` (layers, B) on the layers that resolve boxes of `short_sides` (B,)."""
-        min_sides = get_min_resolved_sides(self.problem.strides).unsqueeze(1)
-        return (short_sides - min_sides).ge_(0).mul_(values).amax(0)
-
     def _count_undecodable(self) -> int:
         limits = self.anchors.flatten(0, 1) * MAX_DECODED_RATIO
         if (limits > self.problem.max_label).all(1).any():
@@ -208,6 +204,11 @@ class Evaluation:
                 for label, (matched, total) in self.low_recall_classes.items()
             ]
         )
+
+
+def _reduce_layers(values: Tensor, short_sides: Tensor, min_sides: Tensor) -> Tensor:
+    """Return the maximum (B,) of `values` (layers, B) where `short_sides` (B,) reach `min_sides` (layers,)."""
+    return (short_sides - min_sides.unsqueeze(1)).ge_(0).mul_(values).amax(0)
 
 
 def join_classes(descriptions: Sequence[str]) -> str:

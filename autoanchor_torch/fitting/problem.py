@@ -20,8 +20,9 @@ from ..ops.layers import COCO_STRIDES
 from ..ops.metrics import MIN_SIDE, MatchRule, Metric, class_balanced_weights, compute_ratio, small_object_weights
 from ..ops.validation import ArrayLike, Scales, as_scale_factors, as_strides, as_weights, check_above, check_fraction
 from .augmentation import DRAW_COUNT, Targets, sample_targets
+from .density import compute_densities
 from .hyperparameters import Hyp, HypSource, resolve_hyp
-from .objective import LABEL_BINS, WeightedSizes, build_training_sizes
+from .objective import LABEL_BINS, LayerMinimums, WeightedSizes, build_training_sizes, compute_layer_minimums
 
 
 @dataclass(frozen=True, eq=False)
@@ -116,6 +117,11 @@ class FitProblem:
     def training_sizes(self) -> WeightedSizes:
         """The sizes that the default objective fits."""
         return build_training_sizes(self.label_bins, self.input_size, float(self.strides.min()), self.hyp)
+
+    @cached_property
+    def layer_minimums(self) -> LayerMinimums:
+        """The default objective's limits, in the order of `strides`."""
+        return compute_layer_minimums(self.strides, compute_densities(self.boxes, self.strides))
 
     def sample_labels(self, max_count: int) -> FitProblem:
         """Return the unweighted problem on at most `max_count` evenly spaced labels, for quick estimates."""

@@ -162,7 +162,7 @@ def build_search_constraints(problem: FitProblem, n: int, by_stride: bool = True
     """Return the limits of the default objective for `n` anchors, which are ordered by stride."""
     max_label = problem.max_label * problem.max_factor
     max_size = problem.input_size * problem.max_factor
-    return build_constraints(problem.strides, n, max_label, max_size, by_stride)
+    return build_constraints(problem.layer_minimums, n, max_label, max_size, by_stride)
 
 
 def _search_plain(problem: FitProblem, config: SearchConfig) -> tuple[Tensor, int]:
