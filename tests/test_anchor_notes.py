@@ -37,6 +37,11 @@ def test_fit_marks_the_same_unused_anchors_for_every_seed(tmp_path, run):
     assert all(score_pair(box, anchor) <= 0.25 for box in wh.tolist() for anchor in first)
 
 
+def test_fit_marks_an_unused_anchor_that_is_best_for_a_few_targets(tmp_path, run):
+    data = write_dataset(tmp_path, np.vstack([generate_sizes(300, low=4, high=30), [[190, 190]]]))
+    assert [320, 320] in find_noted_anchors(run("fit", data).out, "unused")
+
+
 def test_fit_marks_the_anchors_at_the_minimum_of_their_stride(tmp_path, run):
     block = run("fit", write_dataset(tmp_path, generate_sizes(3000, low=12, high=30))).out
     noted = find_noted_anchors(block.splitlines()[2], "at this stride's minimum")

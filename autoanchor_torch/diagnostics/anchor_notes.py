@@ -9,14 +9,13 @@ from .._formatting import as_numbers, format_percent, format_yaml_block
 from ..datasets.in_memory import sample_indices
 from ..fitting.augmentation import STAGES
 from ..fitting.evaluation import Evaluation
-from ..fitting.objective import WeightedSizes
 from ..fitting.refit import build_search_constraints
 from ..fitting.unused import find_unused_anchors, get_trained_sizes
 from ..ops.layers import assign_to_layers
 from ..ops.metrics import MIN_SIDE
 from .metrics import find_best_matches
 
-# A trainer waits for these notes, so they come from every n-th of the simulated sizes.
+# A trainer waits for these notes, so the crop's effect is estimated from every n-th target.
 _SAMPLE_STEP = 13
 
 _MIN_CROP_GAIN = 3  # the factor by which the crop multiplies the targets that an anchor matches best
@@ -52,9 +51,8 @@ def classify_anchors(evaluation: Evaluation) -> dict[str, np.ndarray]:
     """Return disjoint masks (layers, per layer) of a default refit's anchors, by the reason for their size."""
     problem = evaluation.problem
     anchors = evaluation.anchors
-    wh, weights = get_trained_sizes(problem.training_sizes, problem.factors)
-    sample = WeightedSizes(wh[::_SAMPLE_STEP], weights[::_SAMPLE_STEP].contiguous())
-    is_unused = find_unused_anchors(anchors.flatten(0, 1), sample, problem.rule).numpy().reshape(anchors.shape[:2])
+    sizes = get_trained_sizes(problem.training_sizes, problem.factors)  # a sample is too noisy for a limit of 0.1%
+    is_unused = find_unused_anchors(anchors.flatten(0, 1), sizes, problem.rule).numpy().reshape(anchors.shape[:2])
 
     min_sides = build_search_constraints(problem, is_unused.size).min_sides
     layer_minimums = assign_to_layers(min_sides.T, problem.strides).numpy().min((1, 2))[:, None]
