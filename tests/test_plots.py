@@ -92,7 +92,7 @@ def test_plot_anchors_states_no_assumption_as_a_fact():
     axes = at.plot_anchors(BOXES.wh, COCO_ANCHORS).axes[0]
     assert get_legend(axes)[0].startswith("stride 8 (assumed): ")
     assert [text.get_text() for text in axes.texts] == ["2 px limit"]
-    assert get_legend(at.plot_anchors(BOXES, [[2.54, 30.4]]).axes[0])[0] == "anchors: 2.5×30"
+    assert get_legend(at.plot_anchors(BOXES, [[2.54321, 30.4]]).axes[0])[0] == "anchors: 2.543×30.4"
 
 
 def test_plot_anchors_outlines_the_union_of_a_layers_regions():

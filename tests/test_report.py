@@ -426,6 +426,25 @@ def test_advice_names_a_class_whose_bpr_is_10_points_below_the_rest(total, unmat
     assert has_advice(report, f"class 7 ({1 - unmatched / total:.4f})") == expected
 
 
+@pytest.mark.parametrize("matched_count", [100, 2000])  # BPR fails too, or only the class does
+def test_advice_names_a_mostly_unmatched_class_once(matched_count):
+    report = build_report([(matched_count, 30, 30), (12, 300, 11)], cls=np.repeat([0, 7], [matched_count, 12]))
+    assert sum("class 7" in line for line in report.advice()) == 1
+
+
+@pytest.mark.parametrize("native_size, expected", [(640, True), (1920, False)])
+def test_advice_explains_why_the_size_that_keeps_small_labels_is_not_recommended(native_size, expected):
+    report = build_report([(95, 30, 30), (5, 1.5, 4)], native_size=native_size)
+    assert has_advice(report, "At 864 px")
+    assert has_advice(report, "stops at the images' native size") == expected
+
+
+def test_to_text_states_that_resolved_excludes_labels_of_2_px():
+    report = build_report([(95, 30, 30), (5, 1.5, 4)])
+    assert (report.overall.bpr, report.resolved) == (0.95, 1)
+    assert "100% of the labels over 2 px match" in report.to_text()
+
+
 def test_check_fails_for_a_class_at_which_yolov5_stops(tmp_path, run):
     data = write_yolo(tmp_path, "0 .5 .5 .1 .1\n1 .3 .3 .1 .1", extra="names: [a]")
     result = json.loads(run("check", data, "--format", "json", status=1).out)

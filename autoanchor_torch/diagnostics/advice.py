@@ -18,7 +18,7 @@ from ..fitting.evaluation import MAX_UNRESOLVED, MIN_CLASS_BOXES, Evaluation, in
 from ..fitting.refit import refit_anchors
 from ..ops.device import limit_threads
 from ..ops.metrics import MAX_DECODED_RATIO, MIN_SIDE, TINY_SIDE
-from .input_size import drops_small_labels
+from .input_size import MAX_RECOMMENDED_SIZE, drops_small_labels
 from .metrics import FitMetrics
 from .verdict import Finding
 
@@ -73,8 +73,8 @@ def _report_unresolved_labels(evaluation: Evaluation) -> Iterator[Finding]:
         yield Finding(
             "unresolved_labels",
             logging.INFO,
-            f"Only {format_percent(evaluation.resolved)} of the labels match on a layer whose stride is at most their "
-            "short side, or on the finest",
+            f"Only {format_percent(evaluation.resolved)} of the labels over {MIN_SIDE:g} px match on a layer whose "
+            "stride is at most their short side, or on the finest",
         )
 
 
@@ -136,8 +136,9 @@ def _report_unmatched_targets(metrics: FitMetrics) -> Iterator[Finding]:
 
 
 def _report_low_bpr_classes(metrics: FitMetrics) -> Iterator[Finding]:
-    """Report the classes whose BPR is far below that of all other labels, unless they fail the check."""
-    unmatched = metrics.evaluation.unmatched
+    """Report the classes whose BPR is far below that of all other labels, unless the verdict names them."""
+    evaluation = metrics.evaluation
+    unmatched = evaluation.unmatched
     if len(unmatched) < _MIN_CLASS_UNMATCHED:
         return
     classes, index = index_classes(metrics.boxes.cls)
@@ -149,10 +150,12 @@ def _report_low_bpr_classes(metrics: FitMetrics) -> Iterator[Finding]:
     is_comparable = (np.minimum(totals, other_totals) >= MIN_CLASS_BOXES) & (misses >= _MIN_CLASS_UNMATCHED)
     low_indices = np.flatnonzero(is_comparable & (other_bpr - bpr > _MAX_CLASS_BPR_GAP))
     low_indices = low_indices[bpr[low_indices].argsort(kind="stable")]
+    # The verdict names the low-recall classes only if they are the sole failure.
+    verdict_classes = metrics.starved if evaluation.bpr > evaluation.problem.min_bpr else {}
     names = [
         f"{metrics.boxes.names.get(label, label)} ({class_bpr:.4f})"
         for label, class_bpr in zip(classes.numpy()[low_indices].tolist(), bpr[low_indices].tolist())
-        if label not in metrics.starved
+        if label not in verdict_classes
     ]
     if names:
         message = f"The BPR of class {join_classes(names)} is far below that of the other labels"
@@ -186,14 +189,16 @@ def _report_small_labels(metrics: FitMetrics) -> Iterator[Finding]:
     if not drops_small_labels(dropped):
         return
     size = round(max(metrics.boxes.input_size))
-    if metrics.suggested_img_size > size:
-        yield Finding(
-            "small_labels",
-            logging.INFO,
-            f"{format_percent(dropped.too_small)} of the labels have a side of {MIN_SIDE:g} px or less at --img-size "
-            f"{size}, so the trainer's augmentation drops them. At {metrics.suggested_img_size} px, at most "
-            f"{MAX_DROPPED:.0%} are that small",
-        )
+    if metrics.suggested_img_size <= size:
+        return
+    message = (
+        f"{format_percent(dropped.too_small)} of the labels have a side of {MIN_SIDE:g} px or less at --img-size "
+        f"{size}, so the trainer's augmentation drops them. At {metrics.suggested_img_size} px, at most "
+        f"{MAX_DROPPED:.0%} are that small"
+    )
+    if metrics.suggested_img_size > metrics.recommended_img_size:
+        message += f", but a recommendation stops at the images' native size, or at {MAX_RECOMMENDED_SIZE} px"
+    yield Finding("small_labels", logging.INFO, message)
 
 
 def _report_rarely_assigned_classes(metrics: FitMetrics) -> Iterator[Finding]:

@@ -131,7 +131,7 @@ def _format_legend(layers: Layers) -> list[str]:
     """Return each layer's name with the sizes of its anchors."""
     labels = []
     for name, anchors in layers.items():
-        sizes = ", ".join("×".join(f"{round(side, 1 if side < 10 else 0):g}" for side in wh) for wh in anchors.tolist())
+        sizes = ", ".join("×".join(f"{side:.4g}" for side in wh) for wh in anchors.tolist())
         labels.append(textwrap.fill(f"{name}: {sizes}", _LEGEND_COLUMNS, max_lines=_LEGEND_LINES_PER_LAYER))
     return labels
 

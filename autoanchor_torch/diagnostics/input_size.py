@@ -17,7 +17,7 @@ from ..fitting.hyperparameters import Hyp
 _MIN_SMALL_FRACTION = 0.001  # dropped as too small, for the image size to be the cause
 _MAX_SUBCELL_FRACTION = 0.25
 
-_MAX_RECOMMENDED_SIZE = 1280  # pixels; the largest input of yolov5's pretrained models
+MAX_RECOMMENDED_SIZE = 1280  # pixels; the largest input of yolov5's pretrained models
 _SAMPLED_SHAPES = 200
 _ROUNDING_MARGIN = 1 - 1e-5  # a side of exactly one stride may be slightly shorter in float32
 
@@ -47,7 +47,7 @@ def recommend_input(boxes: Boxes, hyp: Hyp, strides: Sequence[float], dropped: D
 
     shapes = boxes.sample_labels(_SAMPLED_SHAPES).shapes
     native = current if shapes is None else round(_get_quantile(np.maximum(*shapes.numpy().T), 0.5))
-    if min(native, _MAX_RECOMMENDED_SIZE) <= current:
+    if min(native, MAX_RECOMMENDED_SIZE) <= current:
         return Recommendation(current)
 
     # The size that each criterion requires, and what the current size does to the labels.
@@ -65,7 +65,7 @@ def recommend_input(boxes: Boxes, hyp: Hyp, strides: Sequence[float], dropped: D
         requirements.append((find_min_img_size(boxes, hyp, coarsest), effect))
 
     required_size, effect = max(requirements, key=lambda requirement: requirement[0], default=(current, ""))
-    size = min(required_size, round_up(min(native, _MAX_RECOMMENDED_SIZE)))
+    size = min(required_size, round_up(min(native, MAX_RECOMMENDED_SIZE)))
     if size <= current:
         return Recommendation(current)
     reason = (

@@ -13,6 +13,7 @@ from .._formatting import as_numbers, format_pairs, format_percent, format_table
 from .._logging import escape_control_characters
 from ..datasets.boxes import Boxes
 from ..models.formats import anchors_to_dict
+from ..ops.metrics import MIN_SIDE
 from .label_selection import select_flagged_labels
 from .metrics import FitMetrics, scores_to_dict
 from .verdict import Finding
@@ -67,8 +68,9 @@ def format_report(metrics: FitMetrics, advice: list[str], limit: int | None, pla
     ]
     summary = (
         f"Augmentation drops {format_percent(metrics.dropped)} of the labels, and BPR after it (training BPR) is "
-        f"{metrics.training_bpr:.4f}.\n{format_percent(metrics.resolved)} of the labels match on the finest layer or "
-        f"on a stride up to their short side. Recommended --img-size: {metrics.recommended_img_size}."
+        f"{metrics.training_bpr:.4f}. Recommended --img-size: {metrics.recommended_img_size}.\n"
+        f"{format_percent(metrics.resolved)} of the labels over {MIN_SIDE:g} px match on the finest layer or on a "
+        "stride up to their short side."
     )
     if flagged := format_flagged_labels(boxes, metrics.get_flagged_labels(), limit):
         summary += f"\n{flagged}"
@@ -101,17 +103,21 @@ def format_flagged_labels(boxes: Boxes, flagged: Mapping[str, Tensor], limit: in
     count = int(torch.cat(list(flagged.values())).bincount().count_nonzero())
     problems = boxes.problems
     summary = ", ".join(f"{reason}: {len(part):,}" for reason, part in flagged.items() if len(part))
-    titles = [f"Flagged labels: {count:,} ({summary})"] if count else []
-    titles += [f"Invalid rows and files: {len(problems):,}"] if problems else []
-    if limit is None or not titles:
-        return f"{'. '.join(titles)}. To list them, pass --limit N (0 for all)." if titles else ""
+    titles = []
+    if count:
+        titles.append(f"Flagged labels: {count:,} ({summary})")
+    if problems:
+        titles.append(f"Invalid rows and files: {len(problems):,}")
+    if not titles:
+        return ""
+    if limit is None:
+        return f"{'. '.join(titles)}. To list them, pass --limit N (0 for all)."
     reasons = select_flagged_labels(boxes, flagged, limit)
-    rows = [
-        (label["file"], label["row"], "class {}, {:.4g} x {:.4g} px: ".format(label["class"], *label["wh"]) + text)
-        for label, text in zip(
-            labels_to_dicts(boxes, boxes.cls.new_tensor(list(reasons))), map(", ".join, reasons.values())
-        )
-    ]
+    rows = []
+    for label, label_reasons in zip(labels_to_dicts(boxes, boxes.cls.new_tensor(list(reasons))), reasons.values()):
+        width, height = label["wh"]
+        text = f"class {label['class']}, {width:.4g} x {height:.4g} px: {', '.join(label_reasons)}"
+        rows.append((label["file"], label["row"], text))
     rows += problems[: limit or None]
     directory = os.path.dirname(os.path.commonprefix([file for file, _, _ in rows]))  # noqa: RUF071
     lines = [f"Listing {len(rows):,} of {count + len(problems):,}{f', in {directory}' if directory else ''}:"]

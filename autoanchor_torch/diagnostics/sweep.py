@@ -71,7 +71,8 @@ class Sweep(list[SweepRow]):
         note = "Pixels and predictions are relative to the current setting. A better fit does not imply a higher mAP."
         if self[0].mean_iou is None:
             note += (
-                "\nOf the labels, `dropped` fail the trainer's box filter, and `resolved` match on a suitable stride."
+                "\n`dropped` labels fail the trainer's box filter. Of the labels over 2 px, `resolved` match on "
+                "a suitable stride."
             )
         return "\n".join(["\n- ".join(self.reasons), "", header, *lines, "", note])
 
@@ -164,7 +165,7 @@ def sweep_problem(
     """`sweep_anchors` on a built problem. `settings` are those of `refit_anchors`."""
     model_strides = as_numbers(problem.strides)
     (current,) = as_numbers(problem.strides.new_tensor([max(problem.boxes.input_size)]))
-    advised = Recommendation(0)
+    advised = Recommendation(round(current))
     if problem.rule.is_ratio:  # detectors with another metric do not have yolov5's filter and layers
         advised = recommend_input(problem.boxes, problem.hyp, model_strides)
     advised_size = advised.img_size if advised.reasons else current
@@ -267,7 +268,7 @@ def _select_count(rows: list[SweepRow], per_layer: int) -> tuple[SweepRow, str]:
         min_iou = max(row.mean_iou or 0 for row in rows) - _IOU_TOLERANCE
         selected = min((row for row in rows if (row.mean_iou or 0) >= min_iou), key=lambda row: row.n)
         return selected, f"the fewest within {_IOU_TOLERANCE} of the best mean IoU"
-    criterion = f"a BPR above {MIN_BPR:g} with {_MIN_RESOLVED:.0%} of the labels matched on a suitable stride"
+    criterion = f"a BPR above {MIN_BPR:g} and a `resolved` of at least {_MIN_RESOLVED:g}"
     passing = [row for row in rows if row.bpr > MIN_BPR and row.resolved >= _MIN_RESOLVED]
     if not passing:
         return max(rows, key=lambda row: (row.bpr + row.resolved, -row.n)), f"which come nearest to {criterion}"
