@@ -80,14 +80,18 @@ def test_plan_passes_the_options_to_both_commands(check, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("options", [[], ["--multi-scale", 160, 480]])
-def test_plan_fits_and_trains_at_the_recommended_size(check, tmp_path, options):
+@pytest.mark.parametrize(
+    "options, resized_options", [([], []), (["--multi-scale", 160, 480], ["--multi-scale", 240, 720])]
+)
+def test_plan_fits_and_trains_at_the_recommended_size(check, tmp_path, options, resized_options):
     data = write_dataset(tmp_path, [[300, 11]] * 9)  # in a 640 px image
     write_file(tmp_path / "m.yaml", MODEL)
     fit, train = check(data, "--model", "m.yaml", "--img", 320, *options)["commands"]
     assert get_option(fit, "--img-size") == get_option(train, "--img") == "480"
     assert ("--multi-scale 240 720" in " ".join(fit)) == bool(options)
-    assert assert_plan_is_final(check, data, "m.yaml", "--img", 320, *options) == train
+    assert main(fit) == 0
+    result = check(data, "--model", "m-fitted.yaml", "--img", 480, *resized_options)
+    assert (result["good"], result["commands"]) == (True, [train])
 
 
 def test_plan_never_names_an_existing_file_as_the_output(check, tmp_path):
@@ -104,6 +108,38 @@ def test_plan_never_names_an_existing_file_as_the_output(check, tmp_path):
 def test_plan_is_empty_if_no_anchors_can_pass(check, tmp_path, box, count):
     result = check(write_dataset(tmp_path, [[30, 30]] * (100 - count) + [box] * count))
     assert (result["good"], result["commands"]) == (False, [])
+
+
+def test_plan_without_commands_names_the_next_step(tmp_path, run):
+    data = write_dataset(tmp_path, [[30, 30]] * 9, cls=2)
+    assert "resolve the first error" in run("check", data, status=1).out.splitlines()[-1]
+
+
+@pytest.mark.parametrize("data", ["data.yaml", "images/train"])
+def test_plan_states_that_failing_anchors_pass_at_the_recommended_size(tmp_path, run, data):
+    write_dataset(tmp_path, [[8, 8]] * 9)  # in a 640 px image
+    output = run("check", tmp_path / data, "--img", 192, status=1).out
+    assert output.startswith("Anchors are a poor fit")
+    assert "Next, train at 640 px, where these anchors pass." in output
+
+
+def test_plan_states_that_the_trainer_refits_passing_anchors_that_it_discards(tmp_path, run):
+    data = write_dataset(tmp_path, generate_matched_sizes(50))
+    assert "refits the anchors" not in run("check", data).out
+    assert "refits the anchors" in run("check", data, "--hyp", write_file(tmp_path / "hyp.yaml", "anchors: 3")).out
+
+
+@pytest.mark.parametrize(
+    "name, script",
+    [("yolov5n-seg.yaml", "segment/train.py"), ("my-seg.pt", "segment/train.py"), ("my-segments.yaml", "train.py")],
+)
+def test_plan_selects_the_script_by_the_model_name(check, tmp_path, name, script):
+    data = write_dataset(tmp_path, THIN)
+    if name.endswith(".pt"):
+        torch.save({"model": make_detector()}, name)
+    else:
+        write_file(tmp_path / name, MODEL)
+    assert check(data, "--model", name)["commands"][-1][1] == script
 
 
 def test_plan_keeps_anchors_that_pass(check, tmp_path):
@@ -130,7 +166,13 @@ def test_plan_leaves_the_refit_to_the_trainer_without_a_model_file_whose_anchors
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "data, options",
-    [("data.yaml", "--thr 3"), ("data.yaml", "--img-size 512x384"), ("data.yaml", "--stretch"), ("images/train", "")],
+    [
+        ("data.yaml", "--thr 3"),
+        ("data.yaml", "--img-size 512x384"),
+        ("data.yaml", "--stretch"),
+        ("data.yaml", "--multi-scale 576 704"),
+        ("images/train", ""),
+    ],
 )
 def test_plan_has_no_train_command_for_settings_that_train_py_cannot_express(check, tmp_path, data, options):
     write_dataset(tmp_path, THIN)

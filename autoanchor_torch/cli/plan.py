@@ -40,18 +40,20 @@ _FIT_OPTIONS = (
     "min_bpr",
 )
 _TRAINER_OPTIONS = "hyp", "rect", "single_cls"
+_TRAINER_SCALES = 0.5, 1.5
 _YAML_SUFFIXES = ".yaml", ".yml"
 _PRETRAINED_NAME = re.compile(r"yolov5[nsmlx]6?(-seg)?(?![a-z0-9])")
+_SEGMENTATION_NAME = re.compile(r"-seg(?![a-z0-9])")
 
 
 class Plan(NamedTuple):
-    title: str = ""
+    title: str = ""  # the next step, which may have no command
     commands: tuple[str, ...] = ()
     prerequisite: str | None = None  # an edit that the commands depend on
 
     def to_text(self) -> str:
         if not self.commands:
-            return ""
+            return self.title and f"{self.title}."
         text = "\n  ".join([f"{self.title}:", *self.commands])
         return f"{self.prerequisite}\n{text}" if self.prerequisite else text
 
@@ -66,34 +68,39 @@ def build_darknet_plan(args: Namespace, report: DarknetReport) -> Plan:
 def build_plan(args: Namespace, report: FitReport, model: ModelAnchors | None) -> Plan:
     """Return the plan for the `check` with `args`, whose `model` is None without --model."""
     size = report.recommended_img_size
-    if size != round(max(report.boxes.input_size)):
+    failed_before_resize = report.fault is not None
+    is_resized = size != round(max(report.boxes.input_size))
+    if is_resized:
         problem = report.evaluation.problem
         args = _resize_options(args, problem, size)
         problem = replace(problem, boxes=as_boxes(report.boxes, args.img_size))
         report = FitReport(Evaluation(problem, report.evaluation.anchors))
     if not _can_pass(report):
-        return Plan()
+        return Plan("Next, resolve the first error, which no anchors can fix, and check again")
 
     problem = report.evaluation.problem
     needs_refit = report.fault is not None
-    can_train = _can_build_train_command(args, problem, model)
     output = None
     if needs_refit and args.model and is_writable(args.model) and not problem.hyp.discards_anchors:
         output = _choose_output(args.model)
 
-    if not can_train:
-        if not needs_refit:
-            return Plan()
-        title = f"Next, refit the anchors, and train at {size} px with {output or 'them'}"
-        return Plan(title, (_format_fit_command(args, output),))
+    action = f"train at {size} px"
+    if failed_before_resize and not needs_refit and not problem.hyp.discards_anchors:
+        action += ", where these anchors pass"
+
+    if not _can_build_train_command(args, problem, model):
+        if needs_refit:
+            title = f"Next, refit the anchors, and {action} with {output or 'them'}"
+            return Plan(title, (_format_fit_command(args, output),))
+        return Plan(f"Next, {action}") if is_resized else Plan()
+
     train_command = _build_train_command(args, output or args.model, size)
     own_options = "--epochs and --batch-size" if "--weights" in train_command else "--weights and other options"
     commands: tuple[str, ...] = (format_command(train_command),)
-    action = f"train at {size} px"
     if output:
         commands = (_format_fit_command(args, output), *commands)
         action = f"refit the anchors for {size} px, and train"
-    elif needs_refit:
+    elif needs_refit or problem.hyp.discards_anchors:
         action += ", which refits the anchors first"
     return Plan(f"Next, {action}. Add your own {own_options}", commands, _describe_missing_root(args.data))
 
@@ -153,22 +160,31 @@ def _can_build_train_command(args: Namespace, problem: FitProblem, model: ModelA
     width, height = problem.boxes.input_size
     if width != height or problem.hyp.anchor_t != resolve_hyp(args.hyp).anchor_t:
         return False
+    if args.multi_scale and not _is_trainer_scale_range(args.multi_scale, problem):
+        return False
     if model is None:
         return args.strides is None
     return model.unbuilt or args.model.lower().endswith(".pt")  # an unbuilt model is a file with a `head:`
 
 
+def _is_trainer_scale_range(sides: list[int], problem: FitProblem) -> bool:
+    """Return whether the (min, max) long `sides` in pixels are those of train.py's --multi-scale, within a stride."""
+    size = max(problem.boxes.input_size)
+    stride = float(problem.strides.max())
+    return all(abs(side - size * factor) <= stride for side, factor in zip(sides, _TRAINER_SCALES))
+
+
 def _build_train_command(args: Namespace, model_path: str | None, size: int) -> list[str]:
     """Return a command with the launcher, since the trainer's own check may replace anchors that pass this one."""
     script = "train.py"
+    if model_path and _SEGMENTATION_NAME.search(Path(model_path).stem):
+        script = "segment/train.py"
     model_options = []
     if model_path and is_writable(model_path):
         model_options = ["--cfg", model_path]
         # The trainer's default weights are yolov5s's, of which another model loads few.
         if pretrained := _PRETRAINED_NAME.match(Path(model_path).stem):
             model_options += ["--weights", f"{pretrained[0]}.pt"]
-            if pretrained[1]:
-                script = "segment/train.py"
     elif model_path:
         model_options = ["--weights", model_path]
 
