@@ -151,6 +151,7 @@ def get_schedule(config: SearchConfig, static: bool, size_count: int, evolving: 
         coarse_bins=max(base.coarse_bins, _MIN_BINS_PER_ANCHOR * config.n),
         fine_bins=max(base.fine_bins, 2 * _MIN_BINS_PER_ANCHOR * config.n),
         explore_generations=min(explore_generations, config.gen // 2),
+        mutations=base.mutations * max(1, _BASE_N // config.n),  # a set tries as many mutants with fewer anchors
         refine_generations=base.refine_generations * min(depth, 4),
     )
     if size_count > FEW_SIZES:
@@ -255,7 +256,7 @@ def search_anchors(
         lambda population: mutate_anchors(fine, population, schedule.mutations, random),
         select_survivors(fine, torch.cat([sets, variants], 1), schedule.refined_sets),
         schedule.refine_generations,
-        config.min_gain,
+        config.min_gain / schedule.effort,
     )
     best = population.anchors.index_select(1, population.values.argmax(0, keepdim=True))
     return best[:, 0].T.exp(), generation_count
