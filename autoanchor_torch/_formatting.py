@@ -79,7 +79,7 @@ def format_yaml_block(
     rows = [f"  - [{format_pairs(layer, digits)}]" for layer in anchors]
     if strides is not None:
         width = max(map(len, rows)) if notes else 0
-        rows = [f"{row:{width}}  # stride {stride:g}" for row, stride in zip(rows, strides.tolist())]
+        rows = [f"{row.ljust(width)}  # stride {stride:g}" for row, stride in zip(rows, strides.tolist())]
         if notes:
             rows = [f"{row}: {note}" for row, note in zip(rows, notes)]
     return "\n".join(["anchors:", *rows])

@@ -153,9 +153,9 @@ class Evaluation:
             )
         if problem.is_by_layer and self.resolved < 1 - MAX_UNRESOLVED:
             messages.append(
-                f"only {self.resolved:.0%} of the labels match on a layer whose stride is at most their short side, "
-                "or on the finest, because BPR has priority. More anchors or a lower --min-bpr "
-                "(min_bpr) would raise that"
+                f"only {self.resolved:.0%} of the labels over {MIN_SIDE:g} px match on the finest layer or on a stride "
+                "up to their short side, because BPR has priority. More anchors or a lower --min-bpr (min_bpr) would "
+                "raise that"
             )
         if problem.is_by_layer and (undecodable_count := self._count_undecodable()):
             messages.append(
