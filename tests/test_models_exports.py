@@ -45,7 +45,7 @@ CASES = {
 EVERY_CASE = [(release, name) for release, cases in CASES.items() for name in cases]
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")  # a parallel worker may return to this module
 def exported(tmp_path_factory):
     """Return a function that creates a trainer's exports on its first call, and returns their directory."""
     directories = {}
