@@ -29,8 +29,9 @@ RECALL_WEIGHT = 4.0
 LABEL_WEIGHT = 0.5
 LABEL_BINS = 768
 
+# The sizes are a random sample, so a longer or finer search would only fit its noise.
 MIN_GAIN = 1.8e-3
-"""The search stops at this gain: the sizes are a random sample, whose noise outweighs a smaller one."""
+RESOLUTION = 2 / 3
 
 _PRIOR_COUNT = 64
 _HALF_PRECISION_MARGIN = 1.002

@@ -23,6 +23,7 @@ from .objective import (
     LABEL_WEIGHT,
     MIN_GAIN,
     RECALL_WEIGHT,
+    RESOLUTION,
     build_constraints,
     build_training_sizes,
 )
@@ -148,7 +149,7 @@ def _search_by_layer(
         sizes = build_training_sizes(problem.label_bins, problem.input_size, finest_stride, problem.hyp, label_weight)
     histogram = build_histogram(*sizes)
     constraints = build_search_constraints(problem, config.n, by_stride)
-    config = replace(config, min_gain=MIN_GAIN)
+    config = replace(config, min_gain=MIN_GAIN, resolution=RESOLUTION)
     anchors, generations = run_on_device(
         problem.device,
         lambda device: run_search(histogram.to(device), config, problem.factors, constraints=constraints),

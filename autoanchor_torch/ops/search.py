@@ -52,7 +52,9 @@ class SearchConfig:
     recall_weight: float = 1.0
     effort: int | None = None
     min_gain: float = 1.5e-4
-    """On the CPU, refining stops when two generations raise the objective by less."""
+    """On the CPU, refining stops when two generations raise the objective by less, divided by the effort."""
+    resolution: float = 1.0
+    """Scales the number of bins on which the anchors are refined."""
 
     def __post_init__(self) -> None:
         check_count(self.n, "n", 1, MAX_ANCHORS)
@@ -149,7 +151,7 @@ def get_schedule(config: SearchConfig, static: bool, size_count: int, evolving: 
         finalists=math.ceil(base.finalists * width),
         refined_sets=math.ceil(base.refined_sets * width),
         coarse_bins=max(base.coarse_bins, _MIN_BINS_PER_ANCHOR * config.n),
-        fine_bins=max(base.fine_bins, 2 * _MIN_BINS_PER_ANCHOR * config.n),
+        fine_bins=max(round(base.fine_bins * config.resolution), 2 * _MIN_BINS_PER_ANCHOR * config.n),
         explore_generations=min(explore_generations, config.gen // 2),
         mutations=base.mutations * max(1, _BASE_N // config.n),  # a set tries as many mutants with fewer anchors
         refine_generations=base.refine_generations * min(depth, 4),
