@@ -1,6 +1,6 @@
 """Time and score kmean_anchors and check_anchors on the CPU, beside those of yolov5 7.0.14.
 
-    python -m benchmarks.speed [DIRECTORY_OF_NPZ | DATA_YAML]
+    python -m benchmarks.speed [DIRECTORY_OF_NPZ | DATA_YAML] [--passing-check]
 
 With no data it uses generated sets. Each tool runs in a process of its own, with a new seed for each call.
 """
@@ -43,6 +43,7 @@ def measure_function(source, tool, function):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=Path, nargs="?")
+    parser.add_argument("--passing-check", action="store_true", help="time check_anchors instead of kmean_anchors")
     parser.add_argument("--out", type=Path, default=common.RESULTS / "speed_local.csv")
     args = parser.parse_args()
     hosts.require_yolov5()
@@ -51,20 +52,22 @@ def main():
     sets = common.list_sources(args.data)
     for name, source in sets.items():
         wh = common.get_pixel_sizes(common.load_dataset(source))
-        functions = ["kmean_anchors"]
-        # The check alone is timed where it finds a good fit.
-        if autoanchor_torch.score_anchors(wh, np.reshape(common.COCO_ANCHORS, (9, 2))).bpr > 0.99:
-            functions.append("check_anchors")
-        for function in functions:
-            stock, ours = (
-                common.run_in_new_process(measure_function, source, tool, function) for tool in ("yolov5", "ours")
-            )
-            ours["speedup"] = stock["seconds"] / ours["seconds"]
-            ours["first_call_speedup"] = stock["first_call_seconds"] / ours["first_call_seconds"]
-            for tool, row in ("yolov5", stock), ("ours", ours):
-                table.add(dataset=name, boxes=len(wh), function=function, tool=tool, **row)
-        reading = measure_function(source, "numpy", "read_labels")
-        table.add(dataset=name, boxes=len(wh), function="read_labels", tool="numpy", **reading)
+        if (
+            args.passing_check
+            and autoanchor_torch.score_anchors(wh, np.reshape(common.COCO_ANCHORS, (9, 2))).bpr <= 0.99
+        ):
+            continue
+        function = "check_anchors" if args.passing_check else "kmean_anchors"
+        stock, ours = (
+            common.run_in_new_process(measure_function, source, tool, function) for tool in ("yolov5", "ours")
+        )
+        ours["speedup"] = stock["seconds"] / ours["seconds"]
+        ours["first_call_speedup"] = stock["first_call_seconds"] / ours["first_call_seconds"]
+        for tool, row in ("yolov5", stock), ("ours", ours):
+            table.add(dataset=name, boxes=len(wh), function=function, tool=tool, **row)
+        if not args.passing_check:
+            reading = measure_function(source, "numpy", "read_labels")
+            table.add(dataset=name, boxes=len(wh), function="read_labels", tool="numpy", **reading)
 
 
 if __name__ == "__main__":

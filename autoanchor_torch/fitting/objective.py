@@ -21,7 +21,7 @@ MIN_ANCHOR_STRIDES = 2.0
 """On every layer but the finest, an anchor's sides are at least this many strides, at a density of 1."""
 SPARSE_ANCHOR_STRIDES = 1.0
 """The same at a density of 0. Where labels are sparse, smaller anchors on the coarse layers train better."""
-SPARSE_BOX_STRIDES = 0.75
+SPARSE_BOX_STRIDES = 0.85
 """The short side from which a match on such a layer counts at a density of 0. At a density of 1, it is 1 stride."""
 PRIOR_WEIGHT = 0.02
 
