@@ -139,7 +139,7 @@ def compare_optimizer(directory):
     hyp = {**stock_run.read_stock_hyp(), "weight_decay": 0.05}  # large enough to exceed the tolerance
     model = paired_data.build_model(2, None, seed=0)
     model.hyp = hyp
-    options = {"input_size": 64, "target_capacity": 12, "device": torch.device("cpu"), "execution": "eager"}
+    options = {"input_size": 64, "target_capacity": 12, "device": torch.device("cpu")}
     trainer = paired_step.PairedTrainer([copy.deepcopy(model)], hyp, batch_size=4, **options)
     arm = trainer.arms[0]
     optimizer, ema = smart_optimizer(model, "SGD", hyp["lr0"], hyp["momentum"], hyp["weight_decay"]), ModelEMA(model)
@@ -182,16 +182,10 @@ def test_arm_matches_torch_sgd_and_yolov5_ema(yolov5_process, tmp_path):
 
 
 @pytest.mark.trainer
-def test_fused_batch_norm_silu_matches_torch_in_triton_interpreter(monkeypatch):
-    pytest.importorskip("triton")
-    monkeypatch.setenv("TRITON_INTERPRET", "1")
-    script = """
-from benchmarks.training import fused_norm, paired_check
-fused_norm.MAX_PARTIAL_COUNT = 4  # fewer than the tiles of the second shape
-for shape in (2, 16, 9, 11), (2, 256, 5, 7):
-    paired_check.check_fused_norm("cpu", shape)
-"""
-    run_python("-c", script, cwd=hosts.ROOT)
+def test_paired_self_check_passes_on_cpu(tmp_path):
+    np.savez(weights := tmp_path / "empty.npz")
+    output = run_python("-m", "benchmarks.training.paired", "--self-check", "--img", 32, "--weights", weights)
+    assert "validation pass; replay error 0.0e+00" in output
 
 
 def compare_heads(directory):

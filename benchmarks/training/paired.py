@@ -20,6 +20,7 @@ import os
 import sys
 import tempfile
 import time
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple, Union
 
@@ -65,16 +66,7 @@ def parse_arguments(argv):
     add("--device", type=parse_device, default="cpu", help="cpu, or the index of a CUDA device")
     add("--workers", type=int, default=max(1, min(os.cpu_count() - 2, 14)), help="data loading processes")
     add("--time-limit", type=float, default=math.inf, help="seconds after which no job starts")
-    add(
-        "--execution",
-        choices=("auto", *paired_step.EXECUTION_MODES),
-        default="auto",
-        help="on a GPU, graph replays the arms' CUDA graphs in sequence, streams concurrently, and fused "
-        "concurrently with a Triton batch norm; "
-        "auto runs the self-check and uses its fastest option",
-    )
-    add("--autotune", action="store_true", help="let cuDNN benchmark its convolution algorithms")
-    add("--self-check", action="store_true", help="check and time each execution option, then exit")
+    add("--self-check", action="store_true", help="check and time the training step on --device, then exit")
     args = parser.parse_args(argv)
 
     if args.workers < 1:
@@ -85,8 +77,6 @@ def parse_arguments(argv):
         parser.error("at least one DATA_YAML is required")
     if args.img % 32 or args.input_size % 32 or args.input_size > args.img:
         parser.error(f"--tile-size {args.input_size} and --img {args.img} must be multiples of 32, in ascending order")
-    if args.device.type != "cuda" and args.execution not in ("auto", "eager"):
-        parser.error(f"--execution {args.execution} requires a CUDA device")
     if len(args.datasets) < len(args.data):
         parser.error("dataset names must be unique")
     try:
@@ -94,6 +84,18 @@ def parse_arguments(argv):
     except argparse.ArgumentTypeError as error:
         parser.error(str(error))
     return args
+
+
+@contextmanager
+def use_yolov5():
+    with tempfile.TemporaryDirectory() as directory:
+        paired_data.import_yolov5(Path(directory))
+        yield
+
+
+def select_device(device):
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
 
 
 def find_pending_jobs(args, setting):
@@ -123,12 +125,12 @@ def build_trainer(args, dataset, seed, arms):
         input_size=args.input_size,
         target_capacity=paired_data.estimate_target_capacity(dataset),
         device=args.device,
-        execution=args.execution,
     )
 
 
 def train_arms(trainer, batches, schedule):
-    start, loader_wait = time.perf_counter(), 0.0
+    start = time.perf_counter()
+    loader_wait = 0.0
     for step, settings in enumerate(schedule, 1):
         request_time = time.perf_counter()
         batch = next(batches)
@@ -153,7 +155,6 @@ def run_job(args, pool, dataset_name, seed, arms):
     train_arms(trainer, pool.generate_batches(dataset_name, seed, args.epochs), schedule)
 
     inference_start = time.perf_counter()
-    torch.backends.cudnn.benchmark = False  # each validation shape occurs too rarely to amortize autotuning
     image_batches = [images.to(args.device) for images, *_ in dataset.validation_batches]
     job_columns = {
         "dataset": dataset_name,
@@ -186,8 +187,7 @@ def run_jobs(args, jobs, setting, start):
             (name, seed): {arm: pool.submit_anchors(name, args.arms[name][arm], seed, args.weights) for arm in arms}
             for (name, seed), arms in jobs.items()
         }
-        if args.device.type == "cuda":
-            torch.cuda.set_device(args.device)
+        select_device(args.device)
         job_arms = {job: {arm: future.result() for arm, future in arms.items()} for job, arms in futures.items()}
         for index, ((name, seed), arms) in enumerate(job_arms.items()):
             elapsed = time.perf_counter() - start
@@ -195,16 +195,18 @@ def run_jobs(args, jobs, setting, start):
                 print(f"--time-limit {args.time_limit:g} s exceeded: {len(jobs) - index} jobs not started")
                 break
             print(f"job {index + 1}/{len(jobs)} at {elapsed:.0f} s: {name}, seed {seed}")
-            torch.backends.cudnn.benchmark = args.autotune
             for row, future in run_job(args, pool, name, seed, arms):
                 run_table.append_row(args.out, {**setting, **row, **future.result()})
             gc.collect()  # destroying a CUDA graph during the next capture would invalidate that capture
 
 
 def main(argv=None):
-    args, start = parse_arguments(argv), time.perf_counter()
+    args = parse_arguments(argv)
+    start = time.perf_counter()
     if args.self_check:
-        paired_check.find_fastest_option(args.device, args.input_size, args.weights)
+        with use_yolov5():
+            select_device(args.device)
+            paired_check.run_self_check(args.device, args.input_size, args.weights)
         return
     setting = run_table.make_setting(
         img_size=args.img,
@@ -217,12 +219,7 @@ def main(argv=None):
     )
     run_table.prepare_file(args.out)
     if jobs := find_pending_jobs(args, setting):
-        if args.execution == "auto" and args.device.type == "cuda":
-            args.execution, args.autotune = paired_check.find_fastest_option(args.device, args.input_size, args.weights)
-        elif args.execution == "auto":
-            args.execution = "eager"
-        with tempfile.TemporaryDirectory() as directory:
-            paired_data.import_yolov5(Path(directory))
+        with use_yolov5():
             run_jobs(args, jobs, setting, start)
     rows = run_table.find_rows(args.out, setting)
     print(run_table.format_summary([r for r in rows if r["dataset"] in args.datasets and int(r["seed"]) in args.seeds]))

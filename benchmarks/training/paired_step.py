@@ -15,7 +15,6 @@ from torch import nn
 
 from benchmarks.training.stock_run import BATCH_SIZE
 
-EXECUTION_MODES = ("eager", "graph", "streams", "fused")
 INITIAL_LOSS_SCALE = 4096.0
 MAX_GRADIENT_NORM = 10.0
 OBJECTNESS_GAINS = {3: (4.0, 1.0, 0.4), 4: (4.0, 1.0, 0.25, 0.06)}  # by layer count, then by position
@@ -40,7 +39,8 @@ class StepInputs(NamedTuple):
 def generate_schedule(hyp, epochs, steps_per_epoch, nominal_batch_size):
     """Yield the StepSettings of each step: a linear warm-up, then a linear decay of the learning rate by epoch."""
     warmup_steps = max(round(hyp["warmup_epochs"] * steps_per_epoch), 100)
-    last_update, update_count = -1, 0
+    last_update = -1
+    update_count = 0
     for step in range(epochs * steps_per_epoch):
         lr = hyp["lr0"] * (1 - (1 - hyp["lrf"]) * (step // steps_per_epoch) / epochs)
         start = np.array([0, hyp["warmup_bias_lr"], hyp["warmup_momentum"], 1])
@@ -48,7 +48,8 @@ def generate_schedule(hyp, epochs, steps_per_epoch, nominal_batch_size):
         *optimizer_settings, update_interval = (start + (end - start) * min(step / warmup_steps, 1)).tolist()
         is_update = step - last_update >= round(update_interval)
         if is_update:
-            last_update, update_count = step, update_count + 1
+            last_update = step
+            update_count += 1
         yield StepSettings(*optimizer_settings, 1 - 0.9999 * (1 - math.exp(-update_count / 2000)), is_update)
 
 
@@ -134,25 +135,10 @@ class DetectionLoss:
         return ((candidate_loss * layer_mean_weight).sum() + objectness_loss) * self.gain
 
 
-class NativeBatchNorm(nn.BatchNorm2d):
-    """Bypasses cuDNN, whose persistent kernel synchronizes its thread blocks and may deadlock on concurrent streams."""
-
-    def forward(self, x):
-        statistics = self.running_mean, self.running_var
-        return torch.native_batch_norm(x, self.weight, self.bias, *statistics, True, self.momentum, self.eps)[0]
-
-
-def configure_blocks(model, execution):
-    """Select the batch norm and SiLU implementations of each convolution block for the `execution` mode."""
+def remove_redundant_kernels(model):
     for block in [module for module in model.modules() if hasattr(module, "bn")]:
-        block.bn.num_batches_tracked = None  # unused at a fixed momentum, and costs a kernel
+        block.bn.num_batches_tracked = None  # unused at a fixed momentum
         block.act = nn.SiLU()  # autograd would clone the input of the in-place version
-        if execution == "streams":
-            block.bn.__class__ = NativeBatchNorm
-        elif execution == "fused":
-            from benchmarks.training.fused_norm import FusedBatchNormSiLU  # requires Triton
-
-            block.bn.__class__, block.act = FusedBatchNormSiLU, nn.Identity()
 
 
 def flatten_tensors(tensors):
@@ -188,10 +174,12 @@ class Arm:
     with one cast per step instead of one per layer.
     """
 
-    def __init__(self, model, hyp, inputs, execution):
-        device, self.inputs, self.initial_model = inputs.images.device, inputs, model
+    def __init__(self, model, hyp, inputs):
+        device = inputs.images.device
+        self.inputs = inputs
+        self.initial_model = model
         self.model = copy.deepcopy(model).to(device).train().requires_grad_()
-        configure_blocks(self.model, execution)
+        remove_redundant_kernels(self.model)
 
         self.convolution_parameters, self.norm_parameters, statistics = group_tensors(self.model)
         self.parameters = self.convolution_parameters + self.norm_parameters
@@ -211,7 +199,7 @@ class Arm:
         self.loss = self.weights.new_zeros(())
         grid_sizes = [inputs.images.shape[-1] // int(stride) for stride in model.stride]
         self.compute_loss = DetectionLoss(self.model.model[-1].anchors, grid_sizes, len(inputs.images), hyp)
-        self.graph = self.stream = None
+        self.graph = None
 
     def run_step(self):
         self.convolution_weights.copy_(self.weights[: len(self.convolution_weights)])
@@ -241,17 +229,18 @@ class Arm:
         self.ema_statistics.lerp_(self.statistics, ema_rate * is_update)
 
     def capture_graph(self):
-        """Capture `run_step` on a stream of this arm's own, and restore the state that the warm-up steps change."""
+        """Capture `run_step` in a CUDA graph, and restore the state that the warm-up steps change."""
         state = [self.weights, self.statistics, self.ema_weights, self.ema_statistics]
         state += [self.gradient, self.velocity, self.loss_scale]
         saved_state = [tensor.clone() for tensor in state]
-        self.graph, self.stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+        self.graph = torch.cuda.CUDAGraph()
+        stream = torch.cuda.Stream()
         torch.cuda.synchronize()
-        with torch.cuda.stream(self.stream):
+        with torch.cuda.stream(stream):
             for _ in range(2):
                 self.run_step()
         torch.cuda.synchronize()
-        with torch.cuda.graph(self.graph, stream=self.stream, capture_error_mode="thread_local"):
+        with torch.cuda.graph(self.graph, stream=stream, capture_error_mode="thread_local"):
             self.run_step()
         for tensor, saved in zip(state, saved_state):
             tensor.copy_(saved)
@@ -272,22 +261,19 @@ class Arm:
 
 
 class PairedTrainer:
-    """Trains one Arm per model on the same batches.
+    """Trains one Arm per model on the same batches. On a GPU, it replays one CUDA graph for each."""
 
-    `execution` is "eager", "graph" (one CUDA graph per arm, replayed in sequence), "streams" (replayed concurrently)
-    or "fused" ("streams" with the kernels of fused_norm).
-    """
-
-    def __init__(self, models, hyp, *, input_size, target_capacity, device, execution, batch_size=BATCH_SIZE):
-        self.is_cuda, self.execution = device.type == "cuda", execution
+    def __init__(self, models, hyp, *, input_size, target_capacity, device, batch_size=BATCH_SIZE):
+        self.is_cuda = device.type == "cuda"
         dtype = torch.float16 if self.is_cuda else torch.float32
         images = torch.rand(batch_size, input_size, input_size, 3, dtype=dtype, device=device).permute(0, 3, 1, 2)
         self.padding = torch.tensor(PADDING_TARGET).repeat(target_capacity, 1)
         settings = torch.zeros(len(StepSettings._fields), device=device)
         self.inputs = StepInputs(images, self.padding.to(device, copy=True), settings)
-        self.arms = [Arm(model, hyp, self.inputs, execution) for model in models]
-        self.truncated_target_count, self.queued_steps = 0, deque()
-        if execution != "eager":
+        self.arms = [Arm(model, hyp, self.inputs) for model in models]
+        self.truncated_target_count = 0
+        self.queued_steps = deque()
+        if self.is_cuda:
             for arm in self.arms:
                 arm.capture_graph()
 
@@ -305,24 +291,15 @@ class PairedTrainer:
     def run_step(self, images, targets, settings):
         """Enqueue one step of every arm. The caller may overwrite the arguments once this returns."""
         self.load_inputs(images, targets, settings)
-        if self.execution in ("streams", "fused"):
-            main_stream = torch.cuda.current_stream()
-            for arm in self.arms:
-                arm.stream.wait_stream(main_stream)
-                with torch.cuda.stream(arm.stream):
-                    arm.graph.replay()
-            for arm in self.arms:
-                main_stream.wait_stream(arm.stream)
-        elif self.execution == "graph":
-            for arm in self.arms:
-                arm.graph.replay()
-        else:
+        if not self.is_cuda:
             for arm in self.arms:
                 arm.run_step()
-        if self.is_cuda:  # each queued step keeps a batch in pinned memory
-            self.queued_steps.append(torch.cuda.current_stream().record_event())
-            if len(self.queued_steps) > MAX_QUEUED_STEPS:
-                self.queued_steps.popleft().synchronize()
+            return
+        for arm in self.arms:
+            arm.graph.replay()
+        self.queued_steps.append(torch.cuda.current_stream().record_event())
+        if len(self.queued_steps) > MAX_QUEUED_STEPS:  # each keeps a batch in pinned memory
+            self.queued_steps.popleft().synchronize()
 
     def get_losses(self):
         """Wait for the queued steps, and return each arm's last loss."""
