@@ -19,7 +19,7 @@ from pathlib import Path
 import torch
 
 import autoanchor_torch as at
-from autoanchor_torch.ops import cuda_graph, scoring
+from autoanchor_torch.ops import scoring
 from benchmarks import common, hosts, speed
 
 MAX_DATASET_BOXES = 1_000_000  # larger inputs are timed only as tensors
@@ -63,19 +63,14 @@ def prepare_call(function, source, device):
 
 
 def measure_warm_call(call, device):
-    """Return the median seconds from the third call on, and the peak GPU memory of the first two.
-
-    The second call captures a CUDA graph, whose memory stays reserved.
-    """
-    row, wait = {}, partial(synchronize, device)
+    """Return the median seconds after the first call, and the peak GPU memory."""
     if device.startswith("cuda"):
         torch.cuda.reset_peak_memory_stats(device)
         allocated = torch.cuda.memory_allocated(device)
-    for seed in 29, 30:
-        row["second_call_seconds"] = common.time_calls(lambda _, seed=seed: call(seed), max_calls=1, wait=wait)[0]
+    row = {"seconds": common.time_calls(call, seconds=0.2, wait=partial(synchronize, device))[1]}
     if device.startswith("cuda"):
         row["extra_device_mb"] = (torch.cuda.max_memory_allocated(device) - allocated) / 2**20
-    return {"seconds": common.time_calls(call, seconds=0.2, max_calls=29, wait=wait)[1], **row}
+    return row
 
 
 def measure_first_call(function, source, device):
@@ -95,7 +90,6 @@ def add_warm_rows(table, sources, gpu):
                 call = prepare_call(function, source, device)
                 torch.use_deterministic_algorithms(deterministic)
                 scoring._scored_pairs.clear()  # a process that fits once never builds the kernel
-                cuda_graph._get_graph.cache_clear()
                 case = {"dataset": name, "function": function, "device": device, "deterministic": deterministic}
                 table.add(**case, **measure_warm_call(call, device))
     return table

@@ -9,9 +9,9 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import autoanchor_torch as at
-from autoanchor_torch.ops import cuda_graph, histogram, scoring
 from autoanchor_torch.ops import device as devices
 from autoanchor_torch.ops import fit as fit_module
+from autoanchor_torch.ops import histogram, scoring
 from autoanchor_torch.ops.device import limit_threads
 from benchmarks.common import generate_street_scenes, make_detector
 from tests.helpers import ROOT, generate_sizes, run_python
@@ -70,80 +70,11 @@ def test_fit_anchors_on_cuda_synchronizes_at_most_twice():
     at.fit_anchors(wh)
     torch.cuda.set_sync_debug_mode("warn")
     try:
-        for _ in range(2):  # the capture, and a replay
-            with pytest.warns(UserWarning, match="synchronizing") as records:
-                at.fit_anchors(wh)
-            assert len(records) <= 2
+        with pytest.warns(UserWarning, match="synchronizing") as records:
+            at.fit_anchors(wh)
+        assert len(records) <= 2
     finally:
         torch.cuda.set_sync_debug_mode("default")
-
-
-GRAPHED_CALLS = {
-    "ratio": lambda wh, seed: at.fit_anchors(wh, seed=seed),
-    "iou": lambda wh, seed: at.fit_anchors(wh, 5, seed=seed, metric="iou"),
-    "few_sizes": lambda wh, seed: at.fit_anchors(wh[:30], seed=seed),
-    "scales": lambda wh, seed: at.fit_anchors(wh, seed=seed, scales=(0.5, 1.5), weights=wh[:, 0]),
-}
-
-
-@pytest.mark.cuda
-@pytest.mark.parametrize("deterministic", [False, True])
-@pytest.mark.parametrize("name", GRAPHED_CALLS)
-def test_run_graphed_replays_equal_eager_calls(name, deterministic):
-    cases = [(generate_sizes(3000 + seed, seed, high=100 * (seed + 1)).cuda(), seed) for seed in range(4)]
-    expected = []
-    for case in cases:
-        cuda_graph._get_graph.cache_clear()
-        expected.append(GRAPHED_CALLS[name](*case).anchors)
-    torch.use_deterministic_algorithms(deterministic)
-    try:
-        results = [GRAPHED_CALLS[name](*case).anchors for case in cases]
-    finally:
-        torch.use_deterministic_algorithms(False)
-    assert cuda_graph._get_graph.cache_info().hits >= len(cases)
-    assert torch.equal(torch.stack(results), torch.stack(expected))
-
-
-@pytest.mark.cuda
-def test_run_graphed_is_safe_with_threads_and_streams():
-    datasets = [generate_sizes(2000, seed).cuda() for seed in range(4)]
-    expected = [at.fit_anchors(wh).anchors.cpu() for wh in datasets]
-
-    def fit_repeatedly(index):
-        with torch.cuda.stream(torch.cuda.Stream() if index % 2 else None):
-            return [at.fit_anchors(datasets[index]).anchors.cpu() for _ in range(5)]
-
-    with ThreadPoolExecutor(4) as pool:
-        for results, anchors in zip(pool.map(fit_repeatedly, range(4)), expected):
-            assert all(torch.equal(result, anchors) for result in results)
-
-
-@pytest.mark.cuda
-def test_run_graphed_leaves_the_callers_generator_and_graphs_usable():
-    wh, state = generate_sizes(2000).cuda(), torch.cuda.get_rng_state()
-    for _ in range(3):
-        at.fit_anchors(wh, 7)
-    assert torch.equal(torch.cuda.get_rng_state(), state)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        noise = torch.rand(1000, device="cuda")
-    graph.replay()
-    assert 0.4 < noise.mean() < 0.6
-
-
-@pytest.mark.cuda
-def test_run_graphed_recovers_from_running_out_of_memory_in_a_capture():
-    wh = generate_sizes(2000).cuda()
-    cuda_graph._get_graph.cache_clear()
-    expected = at.fit_anchors(wh).anchors
-    torch.cuda.empty_cache()
-    total = torch.cuda.get_device_properties(0).total_memory
-    torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + 2**25) / total)
-    try:
-        assert at.fit_anchors(wh).anchors.shape == (9, 2)
-    finally:
-        torch.cuda.set_per_process_memory_fraction(1.0)
-    assert torch.equal(at.fit_anchors(wh).anchors, expected)
 
 
 def test_limit_threads_does_nothing_if_the_count_cannot_be_restored(monkeypatch):

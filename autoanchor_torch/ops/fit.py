@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, replace
-from functools import partial
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._formatting import format_comparison, format_yaml_block
-from .cuda_graph import run_graphed
 from .device import Device, resolve_device, run_on_device, select_search_device, upload_boxes
 from .histogram import BinTree, build_histogram, scale_histogram
 from .kmeans import seed_population, update_centers
@@ -189,7 +187,7 @@ def fit_sizes(
 
         histogram = build_histogram(boxes, box_weights)
         if initial is None:
-            anchors, generations = run_search(histogram, config, factors, allow_graph=True)
+            anchors, generations = run_search(histogram, config, factors)
         else:
             sets = initial.to(search_device)
             sets = sets[evaluate_sets(sets).argsort(descending=True, stable=True)[:_MAX_INITIAL_SETS]]
@@ -212,27 +210,15 @@ def run_search(
     *,
     constraints: SlotConstraints | None = None,
     initial: Tensor | None = None,
-    allow_graph: bool = False,
 ) -> tuple[Tensor, int]:
-    """Run `search_anchors` on the histogram resized by `factors`, with the schedule of its device.
-
-    `allow_graph` needs neither `constraints` nor `initial`. A refit does without, since it runs once before training,
-    and the graph would keep its memory throughout.
-    """
+    """Run `search_anchors` on the histogram resized by `factors`, with the schedule of its device."""
     with torch.inference_mode():
         size_count = _count_sizes(histogram) * len(factors)
         schedule = get_schedule(config, uses_static_schedule(histogram.device), size_count, initial is not None)
-        inputs = (
-            scale_histogram(histogram, factors),
-            _draw_uniform((schedule.random_count,), config.seed, histogram.device),
-        )
+        uniform = _draw_uniform((schedule.random_count,), config.seed, histogram.device)
         if constraints:
             constraints = SlotConstraints(*(limit.to(histogram.device, non_blocking=True) for limit in constraints))
-        search = partial(search_anchors, config=config, schedule=schedule, constraints=constraints, initial=initial)
-        # A custom metric may synchronize, which a capture does not allow.
-        if allow_graph and histogram.is_cuda and (config.rule.is_ratio or config.rule.is_iou):
-            return run_graphed((replace(config, seed=0), schedule), search, *inputs)
-        return search(*inputs)
+        return search_anchors(scale_histogram(histogram, factors), uniform, config, schedule, constraints, initial)
 
 
 def uses_static_schedule(device: torch.device) -> bool:
