@@ -324,12 +324,16 @@ def test_advice_reports_over_0_1_percent_thin_labels(count, expected):
 
 
 @pytest.mark.parametrize("count, expected", [(5, False), (15, True)])
-def test_advice_reports_over_1_percent_unmatched_targets(count, expected, log):
+def test_advice_reports_over_1_percent_unmatched_targets(count, expected):
     report = build_report([(1000 - count, 30, 30), (count, 300, 8)], hyp={"scale": 0, "mosaic": 0, "translate": 0})
     assert has_advice(report, "after augmentation") == expected
-    report.boxes.source_dataset.hyp = {"scale": 0, "mosaic": 0, "translate": 0}
-    at.check_anchors(report.boxes, make_detector())
-    assert ("after augmentation" in log.text) == expected
+
+
+def test_check_anchors_reports_unmatched_targets_after_a_refit(log):
+    dataset = make_dataset([[40, 40]] * 20)
+    dataset.hyp = {"scale": 0.9, "anchor_t": 1.5}
+    at.check_anchors(dataset, make_detector([[[200, 200]]], (8,)))
+    assert "of the targets match no anchor after augmentation" in log.text
 
 
 @pytest.mark.parametrize("count, expected", [(9, True), (11, False)])

@@ -30,7 +30,6 @@ _MAX_CLASS_BPR_GAP = 0.1
 
 _MIN_CLASS_UNMATCHED = 3  # fewer are outliers, and not a property of the class
 _REFIT_SAMPLE_LABELS = 4000
-_QUICK_SAMPLE_LABELS = 1000
 
 
 @limit_threads()
@@ -54,12 +53,9 @@ def list_quick_findings(metrics: FitMetrics, is_refitted: bool) -> list[Finding]
     findings = [*_list_label_findings(metrics), *_report_low_bpr_classes(metrics)]
     if metrics.fault:
         return findings
-    evaluation = metrics.evaluation
-    augmented = metrics  # a refit has simulated all targets already
-    if not is_refitted:
-        augmented = FitMetrics(Evaluation(evaluation.problem.sample_labels(_QUICK_SAMPLE_LABELS), evaluation.anchors))
-        findings += _report_unresolved_labels(evaluation)
-    return [*findings, *_report_undecodable_labels(metrics), *_report_unmatched_targets(augmented)]
+    if not is_refitted:  # simulating the augmentation would take a third of the time of a passing check
+        return [*findings, *_report_unresolved_labels(metrics.evaluation), *_report_undecodable_labels(metrics)]
+    return [*findings, *_report_undecodable_labels(metrics), *_report_unmatched_targets(metrics)]
 
 
 def _list_label_findings(metrics: FitMetrics) -> list[Finding]:
