@@ -378,7 +378,7 @@ def test_check_anchors_logs_an_error_in_the_advice(owner, name, replacement, is_
     anchors = run_check(wh)
     assert score_with_oracle(wh, anchors).bpr == 1
     torch.testing.assert_close(parse_logged_anchors(log), anchors)
-    if is_refitted or name != "list_unmet_criteria":
+    if is_refitted or owner is not Evaluation:  # a passing check needs neither of its two values
         assert any("ZeroDivisionError" in warning for warning in get_warnings(log))
     log.clear()
 
