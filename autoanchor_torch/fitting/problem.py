@@ -15,7 +15,7 @@ from .._logging import logger
 from ..datasets.boxes import Boxes, InputSize, as_boxes
 from ..models.anchors import ModelAnchors
 from ..ops.device import CPU, Device, resolve_device, run_on_device, select_search_device, upload_boxes
-from ..ops.histogram import MIN_BOX_SIDE, Bins, BinTree, build_histogram
+from ..ops.histogram import Bins, BinTree, build_histogram
 from ..ops.layers import COCO_STRIDES
 from ..ops.metrics import MIN_SIDE, MatchRule, Metric, class_balanced_weights, compute_ratio, small_object_weights
 from ..ops.validation import ArrayLike, Scales, as_scale_factors, as_strides, as_weights, check_above, check_fraction
@@ -90,11 +90,6 @@ class FitProblem:
     def max_factor(self) -> float:
         """The largest factor by which the network sees the labels enlarged, in training or in inference."""
         return max(1, self.factors[-1])
-
-    @property
-    def min_anchor_side(self) -> float:
-        """Pixels. The floor of 2 px is yolov5's, and detectors with another metric have none."""
-        return MIN_SIDE if self.rule.is_ratio or self.plain else MIN_BOX_SIDE
 
     @cached_property
     def unmatchable_count(self) -> int:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..ops.device import limit_threads, run_on_device, upload_boxes
 from ..ops.fit import run_search
-from ..ops.histogram import MAX_BOX_SIDE, build_histogram
+from ..ops.histogram import MAX_BOX_SIDE, MIN_BOX_SIDE, build_histogram
 from ..ops.layers import assign_to_layers, sort_by_area
 from ..ops.objective import SlotConstraints
 from ..ops.search import SearchConfig
@@ -168,8 +168,8 @@ def build_search_constraints(problem: FitProblem, n: int, by_stride: bool = True
 
 def _search_plain(problem: FitProblem, config: SearchConfig) -> tuple[Tensor, int]:
     constraints = None
-    if not problem.rule.is_ratio and not problem.plain:
-        min_sides = problem.max_label.new_full((2, config.n), problem.min_anchor_side)
+    if not problem.rule.is_ratio and not problem.plain:  # the default floor of 2 px is yolov5's alone
+        min_sides = problem.max_label.new_full((2, config.n), MIN_BOX_SIDE)
         constraints = SlotConstraints(min_sides, torch.full_like(min_sides, MAX_BOX_SIDE), min_sides[0])
 
     def search_on_device(device: torch.device) -> tuple[Tensor, int]:
