@@ -13,6 +13,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+from .._constants import MULTI_SCALE_FACTORS
 from .._formatting import format_command
 from ..datasets.boxes import as_boxes
 from ..datasets.data_yaml import find_missing_root
@@ -40,7 +41,6 @@ _FIT_OPTIONS = (
     "min_bpr",
 )
 _TRAINER_OPTIONS = "hyp", "rect", "single_cls"
-_TRAINER_SCALES = 0.5, 1.5
 _YAML_SUFFIXES = ".yaml", ".yml"
 _PRETRAINED_NAME = re.compile(r"yolov5[nsmlx]6?(-seg)?(?![a-z0-9])")
 _SEGMENTATION_NAME = re.compile(r"-seg(?![a-z0-9])")
@@ -171,7 +171,7 @@ def _is_trainer_scale_range(sides: list[int], problem: FitProblem) -> bool:
     """Return whether the (min, max) long `sides` in pixels are those of train.py's --multi-scale, within a stride."""
     size = max(problem.boxes.input_size)
     stride = float(problem.strides.max())
-    return all(abs(side - size * factor) <= stride for side, factor in zip(sides, _TRAINER_SCALES))
+    return all(abs(side - size * factor) <= stride for side, factor in zip(sides, MULTI_SCALE_FACTORS))
 
 
 def _build_train_command(args: Namespace, model_path: str | None, size: int) -> list[str]:

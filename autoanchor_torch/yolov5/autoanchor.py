@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .._constants import MIN_BPR
+from .._constants import MIN_BPR, MULTI_SCALE_FACTORS
 from .._formatting import as_numbers, format_pairs, format_yaml_block
 from .._logging import logger
 from ..datasets.boxes import DEFAULT_INPUT_SIZE, InputSize, check_input_size, load_boxes
@@ -35,7 +35,6 @@ from ..ops.search import SearchConfig
 from ..ops.validation import ArrayLike, Scales, as_strides, check_above, check_seed
 from .introspection import TrainerRun, find_trainer_run, is_being_built, use_trainer_log
 
-_MULTI_SCALE_FACTORS = 0.5, 1.5  # of the trainer's --multi-scale
 _LOGGED_DIGITS = 4
 _ANNOTATED_LABELS = 2000
 
@@ -84,7 +83,7 @@ def check_anchors(
         check_input_size(imgsz, "imgsz")
     run = find_trainer_run(model)
     if scales is None and run.is_multi_scale:
-        scales = _MULTI_SCALE_FACTORS
+        scales = MULTI_SCALE_FACTORS
 
     # Checkpoints contain the EMA model. If that was restored, its anchors would lag by thousands of steps.
     head = Head(model, copies=[] if run.ema_model is None else [run.ema_model])
