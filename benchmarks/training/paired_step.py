@@ -185,7 +185,7 @@ class Arm:
         self.parameters = self.convolution_parameters + self.norm_parameters
         self.weights, self.statistics = flatten_tensors(self.parameters), flatten_tensors(statistics)
         biases = {id(parameter) for name, parameter in self.model.named_parameters() if name.endswith("bias")}
-        self.is_bias = flatten_tensors([torch.full_like(p, id(p) in biases) for p in self.parameters]).bool()
+        self.is_bias = flatten_tensors([torch.full_like(p, id(p) in biases) for p in self.parameters])
         self.decay = flatten_tensors([torch.full_like(p, p.ndim == 4) for p in self.parameters]) * hyp["weight_decay"]
         convolution_size = sum(parameter.numel() for parameter in self.convolution_parameters)
         self.convolution_weights = self.weights[:convolution_size].to(inputs.images.dtype, copy=True)
@@ -216,14 +216,14 @@ class Arm:
         A non-finite `gradient` is discarded and halves the loss scale.
         """
         weight_lr, bias_lr, momentum, ema_rate, is_update = self.inputs.settings.unbind()
-        overflowed = ~gradient.isfinite().all()
+        overflowed = ~gradient.sum().isfinite()
         self.loss_scale /= 1 + overflowed.float()
-        self.gradient += gradient.masked_fill(overflowed, 0)
+        self.gradient.add_(gradient.nan_to_num_(0, 0, 0).mul_(~overflowed))
         clip_factor = (MAX_GRADIENT_NORM / (self.gradient.norm() + 1e-6)).clamp_max(1)
-        direction = self.gradient * clip_factor + self.decay * self.weights
-        self.velocity.lerp_(self.velocity * momentum + direction, is_update)
-        lr = torch.where(self.is_bias, bias_lr * is_update, weight_lr * is_update)
-        self.weights -= (direction + self.velocity * momentum) * lr
+        direction = (self.gradient * clip_factor).addcmul_(self.decay, self.weights)
+        self.velocity.mul_(1 + (momentum - 1) * is_update).addcmul_(direction, is_update)
+        lr = (self.is_bias * ((bias_lr - weight_lr) * is_update)).add_(weight_lr * is_update)
+        self.weights.addcmul_(direction.addcmul_(self.velocity, momentum), lr, value=-1)
         self.gradient *= 1 - is_update
         self.ema_weights.lerp_(self.weights, ema_rate * is_update)
         self.ema_statistics.lerp_(self.statistics, ema_rate * is_update)
