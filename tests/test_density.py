@@ -11,7 +11,7 @@ import autoanchor_torch as at
 from autoanchor_torch.datasets.boxes import as_boxes
 from autoanchor_torch.fitting.density import compute_densities
 from autoanchor_torch.fitting.problem import build_problem
-from tests.helpers import generate_sizes, make_dataset, write_yolo
+from tests.helpers import compute_resolved_fraction, generate_sizes, make_dataset, write_yolo
 
 STRIDES = torch.tensor([8.0, 16.0, 32.0])
 ROW = [0, 0.5, 0.5, 0.02, 0.02]
@@ -52,7 +52,7 @@ def test_compute_densities_ignores_backgrounds_invalid_rows_and_sampling(tmp_pat
 
 def test_min_anchor_sides_grow_continuously_with_the_labels_per_image():
     sides = torch.stack([get_min_anchor_sides(make_images([count] * 2)) for count in range(1, 40)])
-    assert sides[0].tolist() == [0, 16, 32]
+    assert sides[0].tolist() == [0, 8, 16]
     assert sides[-1].tolist() == [0, 32, 64]
     assert (sides.diff(dim=0) >= 0).all()
     assert (sides.diff(dim=0) <= STRIDES / 4).all()
@@ -60,7 +60,7 @@ def test_min_anchor_sides_grow_continuously_with_the_labels_per_image():
 
 def test_min_anchor_sides_barely_change_with_one_dense_image():
     sides = get_min_anchor_sides(make_images([1] * 5000 + [100]))
-    assert sides.tolist() == pytest.approx([0, 16, 32], rel=0.06)
+    assert sides.tolist() == pytest.approx([0, 8, 16], abs=1)
 
 
 def test_min_anchor_sides_follow_the_order_of_strides():
@@ -71,10 +71,19 @@ def test_min_anchor_sides_follow_the_order_of_strides():
 def test_fit_model_assigns_sparse_tiny_labels_to_more_anchors_than_dense_ones():
     wh = generate_sizes(600, low=4, high=20)
     sparse, dense = (at.fit_model(make_dataset(wh, per_image=count)) for count in (1, 60))
-    assert sparse.anchors[1].min() < 24
+    assert (sparse.anchors[1:].amin((1, 2)) < STRIDES[1:]).all()
     assert (dense.anchors[1:].amin((1, 2)) >= 2 * STRIDES[1:]).all()
     assert sparse.aat > dense.aat + 1
     assert min(sparse.resolved_after, dense.resolved_after) >= 0.99
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_fit_model_resolves_sparse_thin_labels(seed):
+    rng = np.random.default_rng(seed)
+    thin = np.column_stack([rng.uniform(60, 120, 30), rng.uniform(11, 15, 30)])  # under the stride of 16
+    wh = np.vstack([generate_sizes(600, low=3, high=12), thin])
+    fit = at.fit_model(make_dataset(wh, per_image=1), seed=seed)
+    assert compute_resolved_fraction(wh, fit.anchors, STRIDES) >= 0.99
 
 
 def test_fit_model_treats_plain_sizes_as_dense():

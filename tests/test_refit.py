@@ -167,7 +167,7 @@ def test_reset_unused_anchors_keeps_the_only_match_of_a_size():
         torch.tensor([8.0, 8, 16]),
         torch.full((2,), 640.0),
     )
-    constraints = build_constraints(compute_layer_minimums(strides, torch.ones_like(strides)), 3, size, size, True)
+    constraints = build_constraints(compute_layer_minimums(strides, torch.ones_like(strides)), 3, size, size)
     result = reset_unused_anchors(anchors, sizes, MatchRule.from_metric(), strides, constraints)
     torch.testing.assert_close(result, torch.tensor([[10, 10], [(8 * 320) ** 0.5] * 2, [500, 45]]))
 

@@ -19,10 +19,8 @@ from .hyperparameters import Hyp
 # These decide mAP more than fitness: change them only with training runs, as in docs/training.md.
 MIN_ANCHOR_STRIDES = 2.0
 """On every layer but the finest, an anchor's sides are at least this many strides, at a density of 1."""
-SPARSE_ANCHOR_STRIDES = 1.0
-"""The same at a density of 0. Where labels are sparse, smaller anchors on the coarse layers train better."""
-SPARSE_BOX_STRIDES = 0.85
-"""The short side from which a match on such a layer counts at a density of 0. At a density of 1, it is 1 stride."""
+SPARSE_STRIDES = 0.5
+"""Both minimums of such a layer at a density of 0: sparse, tiny objects train better if every layer matches them."""
 PRIOR_WEIGHT = 0.02
 
 RECALL_WEIGHT = 4.0
@@ -50,8 +48,8 @@ class LayerMinimums(NamedTuple):
 def compute_layer_minimums(strides: Tensor, densities: Tensor) -> LayerMinimums:
     """Return the minimums of layers with `strides` and `densities` (layers,). They are 0 on the finest layer."""
     sides = get_min_resolved_sides(strides)
-    anchor_sides = torch.lerp(sides * SPARSE_ANCHOR_STRIDES, sides * MIN_ANCHOR_STRIDES, densities)
-    box_sides = torch.lerp(sides * SPARSE_BOX_STRIDES, sides, densities)
+    anchor_sides = torch.lerp(sides * SPARSE_STRIDES, sides * MIN_ANCHOR_STRIDES, densities)
+    box_sides = torch.lerp(sides * SPARSE_STRIDES, sides, densities)
     return LayerMinimums(anchor_sides.round_(), box_sides)  # an integer minimum survives the rounding of the anchors
 
 
@@ -95,19 +93,14 @@ def remove_prior(sizes: WeightedSizes) -> WeightedSizes:
     return WeightedSizes(sizes.wh[:-_PRIOR_COUNT], sizes.weights[:-_PRIOR_COUNT])
 
 
-def build_constraints(
-    minimums: LayerMinimums, n: int, max_label: Tensor, max_size: Tensor, by_stride: bool
-) -> SlotConstraints:
+def build_constraints(minimums: LayerMinimums, n: int, max_label: Tensor, max_size: Tensor) -> SlotConstraints:
     """Return the limits for `n` anchors, in ascending order of stride.
 
-    No side exceeds `max_size` (2,), and the last anchor can decode a label of `max_label` (2,). With `by_stride`, the
-    layers have their `minimums`.
+    The layers have their `minimums`, no side exceeds `max_size` (2,), and the last anchor can decode a label of
+    `max_label` (2,).
     """
     per_layer = n // len(minimums.anchor_sides)
     min_anchor_side, min_box_side = torch.stack(minimums).sort().values.repeat_interleave(per_layer, 1)
-    if not by_stride:
-        min_anchor_side.zero_()
-        min_box_side.zero_()
     max_sides = max_size.floor().clamp_min(MIN_SIDE).unsqueeze(1).repeat(1, n)
     min_sides = min_anchor_side.minimum(max_sides // 2).clamp_min_(MIN_SIDE)
     min_sides[:, -1].clamp_min_((max_label * (_HALF_PRECISION_MARGIN / MAX_DECODED_RATIO)).floor() + 1)

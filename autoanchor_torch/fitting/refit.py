@@ -13,7 +13,7 @@ from torch import Tensor
 from ..ops.device import limit_threads, run_on_device, upload_boxes
 from ..ops.fit import run_search
 from ..ops.histogram import MAX_BOX_SIDE, MIN_BOX_SIDE, build_histogram
-from ..ops.layers import assign_to_layers, sort_by_area
+from ..ops.layers import assign_to_layers, get_min_resolved_sides, sort_by_area
 from ..ops.objective import SlotConstraints
 from ..ops.search import SearchConfig
 from .darknet import search_by_best_anchor
@@ -24,6 +24,7 @@ from .objective import (
     MIN_GAIN,
     RECALL_WEIGHT,
     RESOLUTION,
+    LayerMinimums,
     build_constraints,
     build_training_sizes,
 )
@@ -36,16 +37,18 @@ Quantizer = Callable[[Tensor], Tensor]
 # In a retry, a low-recall class weighs as much as this fraction of all boxes, and each of its boxes at least this much.
 _CLASS_FRACTION = 0.01
 _MIN_CLASS_WEIGHT = 3.0
-_BPR_RESOLUTION = 0.01  # attempts that fail by about as much are ranked by the other criteria
+_MIN_RESOLVED = 0.99
+_DEFICIT_STEP = 0.01  # attempts that fail by about as much are ranked by the other criteria
 
 
 class _Attempt(NamedTuple):
     min_recall_weight: float  # the weight of the labels as they are rises by the same factor
     by_stride: bool = True  # with the limits of each layer's stride
     plain: bool = False
+    is_tolerant: bool = False  # for sparse labels, a match counts even if its layer does not resolve the box
 
 
-_ATTEMPTS = (_Attempt(0), _Attempt(30), _Attempt(1000, by_stride=False), _Attempt(30, plain=True))
+_ATTEMPTS = (_Attempt(0, is_tolerant=True), _Attempt(30), _Attempt(1000, by_stride=False), _Attempt(30, plain=True))
 
 
 class _Rank(NamedTuple):
@@ -54,6 +57,7 @@ class _Rank(NamedTuple):
     bpr_deficit: int
     loses_resolved: bool
     low_recall_class_count: int
+    resolved_deficit: int
 
 
 class Refit(NamedTuple):
@@ -95,7 +99,8 @@ def refit_anchors(
         anchors, generations = _run_attempt(weighted, config, attempt)
         evaluation = _evaluate_attempt(problem, anchors, attempt, quantize)
         results.append(Refit(evaluation, generations))
-        if not _get_bpr_deficit(evaluation) and not evaluation.low_recall_classes:
+        needs_strict_retry = attempt.is_tolerant and _get_resolved_deficit(evaluation)
+        if not (_get_bpr_deficit(evaluation) or evaluation.low_recall_classes or needs_strict_retry):
             break
         low_recall_classes.update(evaluation.low_recall_classes)
     best = min(results, key=lambda result: _rank_attempt(result.evaluation, first=results[0].evaluation))
@@ -132,13 +137,13 @@ def _run_attempt(problem: FitProblem, config: SearchConfig, attempt: _Attempt) -
     if attempt.plain or not problem.uses_strides:
         return _search_plain(problem, config)
     if problem.is_by_layer:
-        return _search_by_layer(problem, config, recall_factor, attempt.by_stride)
+        return _search_by_layer(problem, config, recall_factor, attempt)
     anchor_strides = problem.strides.sort().values.repeat_interleave(config.n // len(problem.strides))
     return search_by_best_anchor(problem, config, anchor_strides)
 
 
 def _search_by_layer(
-    problem: FitProblem, config: SearchConfig, label_factor: float, by_stride: bool
+    problem: FitProblem, config: SearchConfig, label_factor: float, attempt: _Attempt
 ) -> tuple[Tensor, int]:
     """Maximize the default objective, with `label_factor` times its weight on the labels, which BPR is measured on."""
     if label_factor == 1:
@@ -148,7 +153,7 @@ def _search_by_layer(
         label_weight = LABEL_WEIGHT * label_factor
         sizes = build_training_sizes(problem.label_bins, problem.input_size, finest_stride, problem.hyp, label_weight)
     histogram = build_histogram(*sizes)
-    constraints = build_search_constraints(problem, config.n, by_stride)
+    constraints = build_search_constraints(problem, config.n, attempt)
     config = replace(config, min_gain=MIN_GAIN, resolution=RESOLUTION)
     anchors, generations = run_on_device(
         problem.device,
@@ -159,11 +164,16 @@ def _search_by_layer(
     return finalize_anchors(anchors, problem.strides, problem.input_size * problem.max_factor), generations
 
 
-def build_search_constraints(problem: FitProblem, n: int, by_stride: bool = True) -> SlotConstraints:
+def build_search_constraints(problem: FitProblem, n: int, attempt: _Attempt = _ATTEMPTS[0]) -> SlotConstraints:
     """Return the limits of the default objective for `n` anchors, which are ordered by stride."""
+    minimums = problem.layer_minimums
+    if not attempt.by_stride:
+        minimums = LayerMinimums(*map(torch.zeros_like, minimums))
+    elif not attempt.is_tolerant:
+        minimums = minimums._replace(box_sides=get_min_resolved_sides(problem.strides))
     max_label = problem.max_label * problem.max_factor
     max_size = problem.input_size * problem.max_factor
-    return build_constraints(problem.layer_minimums, n, max_label, max_size, by_stride)
+    return build_constraints(minimums, n, max_label, max_size)
 
 
 def _search_plain(problem: FitProblem, config: SearchConfig) -> tuple[Tensor, int]:
@@ -204,17 +214,25 @@ def _evaluate_attempt(
 
 
 def _get_bpr_deficit(evaluation: Evaluation) -> int:
-    """Return 0 if BPR is high enough, or else the deficit in steps of `_BPR_RESOLUTION`."""
+    """Return 0 if BPR is high enough, or else the deficit in steps of `_DEFICIT_STEP`."""
     problem = evaluation.problem
     if evaluation.bpr > problem.min_bpr:
         return 0
     required = problem.min_bpr
     if problem.max_bpr <= problem.min_bpr:  # it is out of reach, so it applies to the boxes that can be matched
         required *= problem.max_bpr
-    return max(0, math.floor((required - evaluation.bpr) / _BPR_RESOLUTION) + 1)
+    return max(0, math.floor((required - evaluation.bpr) / _DEFICIT_STEP) + 1)
+
+
+def _get_resolved_deficit(evaluation: Evaluation) -> int:
+    """Return 0 if enough boxes are resolved, or else the deficit in steps of `_DEFICIT_STEP`."""
+    if not evaluation.problem.is_by_layer:
+        return 0
+    return max(0, math.ceil((_MIN_RESOLVED - evaluation.resolved) / _DEFICIT_STEP))
 
 
 def _rank_attempt(evaluation: Evaluation, first: Evaluation) -> _Rank:
     # A rare class does not justify many more unresolved boxes.
     loses_resolved = evaluation.problem.is_by_layer and first.resolved - evaluation.resolved >= MAX_UNRESOLVED
-    return _Rank(_get_bpr_deficit(evaluation), loses_resolved, len(evaluation.low_recall_classes))
+    class_count = len(evaluation.low_recall_classes)
+    return _Rank(_get_bpr_deficit(evaluation), loses_resolved, class_count, _get_resolved_deficit(evaluation))
