@@ -60,7 +60,7 @@ def test_min_anchor_sides_grow_continuously_with_the_labels_per_image():
 
 def test_min_anchor_sides_barely_change_with_one_dense_image():
     sides = get_min_anchor_sides(make_images([1] * 5000 + [100]))
-    assert sides.tolist() == pytest.approx([0, 8, 16], abs=1)
+    assert sides.tolist() == [0, 8, 17]
 
 
 def test_min_anchor_sides_follow_the_order_of_strides():

@@ -20,7 +20,7 @@ from .hyperparameters import Hyp
 MIN_ANCHOR_STRIDES = 2.0
 """On every layer but the finest, an anchor's sides are at least this many strides, at a density of 1."""
 SPARSE_STRIDES = 0.5
-"""Both minimums of such a layer at a density of 0: sparse, tiny objects train better if every layer matches them."""
+"""The minimum side of an anchor, and of a box whose match counts, on those layers at a density of 0."""
 PRIOR_WEIGHT = 0.02
 
 RECALL_WEIGHT = 4.0

@@ -213,7 +213,7 @@ class Arm:
     def apply_gradient(self, gradient):
         """Accumulate `gradient`, and update the weights and the EMA if the settings specify an update.
 
-        A non-finite `gradient` is discarded and halves the loss scale.
+        `gradient` may be modified in place. A non-finite one is discarded and halves the loss scale.
         """
         weight_lr, bias_lr, momentum, ema_rate, is_update = self.inputs.settings.unbind()
         overflowed = ~gradient.sum().isfinite()
