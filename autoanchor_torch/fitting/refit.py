@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from enum import Enum, auto
 from typing import Any, NamedTuple
 
 import torch
@@ -41,14 +42,26 @@ _MIN_RESOLVED = 0.99
 _DEFICIT_STEP = 0.01  # attempts that fail by about as much are ranked by the other criteria
 
 
+class _Mode(Enum):
+    """The objective of an attempt."""
+
+    TOLERANT = auto()  # the default one: for sparse labels, a match counts even if its layer does not resolve the box
+    STRICT = auto()  # only resolved matches count
+    WITHOUT_MINIMUMS = auto()  # every match counts, and the strides do not limit the anchors
+    PLAIN = auto()
+
+
 class _Attempt(NamedTuple):
+    mode: _Mode
     min_recall_weight: float  # the weight of the labels as they are rises by the same factor
-    by_stride: bool = True  # with the limits of each layer's stride
-    plain: bool = False
-    is_tolerant: bool = False  # for sparse labels, a match counts even if its layer does not resolve the box
 
 
-_ATTEMPTS = (_Attempt(0, is_tolerant=True), _Attempt(30), _Attempt(1000, by_stride=False), _Attempt(30, plain=True))
+_ATTEMPTS = (
+    _Attempt(_Mode.TOLERANT, 0),
+    _Attempt(_Mode.STRICT, 30),
+    _Attempt(_Mode.WITHOUT_MINIMUMS, 1000),
+    _Attempt(_Mode.PLAIN, 30),
+)
 
 
 class _Rank(NamedTuple):
@@ -97,9 +110,9 @@ def refit_anchors(
     for attempt in _list_attempts(problem):
         weighted = _weight_classes(problem, low_recall_classes)
         anchors, generations = _run_attempt(weighted, config, attempt)
-        evaluation = _evaluate_attempt(problem, anchors, attempt, quantize)
+        evaluation = _evaluate_attempt(problem, anchors, attempt.mode, quantize)
         results.append(Refit(evaluation, generations))
-        needs_strict_retry = attempt.is_tolerant and _get_resolved_deficit(evaluation)
+        needs_strict_retry = attempt.mode is _Mode.TOLERANT and _get_resolved_deficit(evaluation)
         if not (_get_bpr_deficit(evaluation) or evaluation.low_recall_classes or needs_strict_retry):
             break
         low_recall_classes.update(evaluation.low_recall_classes)
@@ -114,8 +127,8 @@ def _list_attempts(problem: FitProblem) -> tuple[_Attempt, ...]:
     if problem.is_by_layer:
         return _ATTEMPTS
     if problem.rule.is_ratio:  # the objective is the plain one already
-        return tuple(attempt for attempt in _ATTEMPTS if not attempt.plain)
-    return (_Attempt(0),)  # another metric has no recall to weight
+        return tuple(attempt for attempt in _ATTEMPTS if attempt.mode is not _Mode.PLAIN)
+    return _ATTEMPTS[:1]  # another metric has no recall to weight
 
 
 def _weight_classes(problem: FitProblem, low_recall_classes: ClassCounts) -> FitProblem:
@@ -134,17 +147,15 @@ def _run_attempt(problem: FitProblem, config: SearchConfig, attempt: _Attempt) -
     """Return anchors (n, 2) on the CPU, ordered by stride and then by area, and the number of generations."""
     recall_factor = max(1, attempt.min_recall_weight / config.recall_weight)
     config = replace(config, recall_weight=config.recall_weight * recall_factor)
-    if attempt.plain or not problem.uses_strides:
+    if attempt.mode is _Mode.PLAIN or not problem.uses_strides:
         return _search_plain(problem, config)
     if problem.is_by_layer:
-        return _search_by_layer(problem, config, recall_factor, attempt)
+        return _search_by_layer(problem, config, recall_factor, attempt.mode)
     anchor_strides = problem.strides.sort().values.repeat_interleave(config.n // len(problem.strides))
     return search_by_best_anchor(problem, config, anchor_strides)
 
 
-def _search_by_layer(
-    problem: FitProblem, config: SearchConfig, label_factor: float, attempt: _Attempt
-) -> tuple[Tensor, int]:
+def _search_by_layer(problem: FitProblem, config: SearchConfig, label_factor: float, mode: _Mode) -> tuple[Tensor, int]:
     """Maximize the default objective, with `label_factor` times its weight on the labels, which BPR is measured on."""
     if label_factor == 1:
         sizes = problem.training_sizes
@@ -153,7 +164,7 @@ def _search_by_layer(
         label_weight = LABEL_WEIGHT * label_factor
         sizes = build_training_sizes(problem.label_bins, problem.input_size, finest_stride, problem.hyp, label_weight)
     histogram = build_histogram(*sizes)
-    constraints = build_search_constraints(problem, config.n, attempt)
+    constraints = build_search_constraints(problem, config.n, mode)
     config = replace(config, min_gain=MIN_GAIN, resolution=RESOLUTION)
     anchors, generations = run_on_device(
         problem.device,
@@ -164,12 +175,12 @@ def _search_by_layer(
     return finalize_anchors(anchors, problem.strides, problem.input_size * problem.max_factor), generations
 
 
-def build_search_constraints(problem: FitProblem, n: int, attempt: _Attempt = _ATTEMPTS[0]) -> SlotConstraints:
+def build_search_constraints(problem: FitProblem, n: int, mode: _Mode = _Mode.TOLERANT) -> SlotConstraints:
     """Return the limits of the default objective for `n` anchors, which are ordered by stride."""
     minimums = problem.layer_minimums
-    if not attempt.by_stride:
+    if mode is _Mode.WITHOUT_MINIMUMS:
         minimums = LayerMinimums(*map(torch.zeros_like, minimums))
-    elif not attempt.is_tolerant:
+    elif mode is _Mode.STRICT:
         minimums = minimums._replace(box_sides=get_min_resolved_sides(problem.strides))
     max_label = problem.max_label * problem.max_factor
     max_size = problem.input_size * problem.max_factor
@@ -190,9 +201,7 @@ def _search_plain(problem: FitProblem, config: SearchConfig) -> tuple[Tensor, in
     return sort_by_area(anchors.cpu()), generations
 
 
-def _evaluate_attempt(
-    problem: FitProblem, anchors: Tensor, attempt: _Attempt, quantize: Quantizer | None
-) -> Evaluation:
+def _evaluate_attempt(problem: FitProblem, anchors: Tensor, mode: _Mode, quantize: Quantizer | None) -> Evaluation:
     """Evaluate `anchors` (n, 2) as they would be stored: on layers, rounded, and in an order that trainers keep."""
 
     def evaluate_as_stored(candidate: Tensor) -> Evaluation:
@@ -200,13 +209,13 @@ def _evaluate_attempt(
         return Evaluation(problem, quantize(layers) if quantize else layers)
 
     evaluation = evaluate_as_stored(anchors)
-    if problem.is_by_layer and not attempt.plain:
+    if problem.is_by_layer and mode is not _Mode.PLAIN:
         enlarged = enlarge_to_keep_order(anchors, problem.strides, problem.input_size * problem.max_factor)
         if enlarged is None:
             return evaluation
         ordered = evaluate_as_stored(enlarged)
         return ordered if ordered.has_recall_of(evaluation) else evaluation
-    if attempt.plain:
+    if mode is _Mode.PLAIN:
         ordered = evaluate_as_stored(finalize_anchors(anchors, problem.strides, problem.input_size))
         if not evaluation.fixes_failure_of(ordered):
             return ordered
