@@ -86,6 +86,19 @@ def test_fit_model_resolves_sparse_thin_labels(seed):
     assert compute_resolved_fraction(wh, fit.anchors, STRIDES) >= 0.99
 
 
+def test_fit_model_replaces_anchors_that_leave_sparse_labels_unresolved():
+    rng = np.random.default_rng(0)
+    thin = np.column_stack([rng.uniform(60, 120, 36), rng.uniform(11, 15, 36)])
+    wh = np.vstack([generate_sizes(600, low=3, high=12), thin])
+    dataset = make_dataset(wh, per_image=1)
+    # They fit closely, but the thin labels match only on the stride of 16.
+    current = torch.tensor([3.9, 3.7, 4.5, 7.8, 9.2, 5.1, 10.4, 10.2, 68, 11.3, 108, 13.1, 40, 40, 202, 202, 320, 320])
+    current = current.view(3, 3, 2)
+    assert compute_resolved_fraction(wh, current, STRIDES) < 0.98
+    fit = at.fit_model(dataset, current, strides=STRIDES)
+    assert compute_resolved_fraction(wh, fit.anchors, STRIDES) >= 0.99
+
+
 def test_fit_model_treats_plain_sizes_as_dense():
     boxes = at.load_boxes(make_dataset(generate_sizes(600, low=4, high=20), per_image=60))
     assert torch.equal(at.fit_model(boxes.wh).anchors, at.fit_model(boxes).anchors)

@@ -261,6 +261,13 @@ def test_refit_anchors_selects_the_best_attempt(monkeypatch, coarse_sides, expec
     assert 4 - len(results) == expected_count
 
 
+def test_refit_anchors_selects_the_attempt_that_resolves_more_labels(monkeypatch):
+    results = [(torch.tensor([[side, side], [60.0, 10]]), 0) for side in (10, 17)]
+    monkeypatch.setattr(refit, "_run_attempt", lambda *_: results.pop(0))
+    wh = np.repeat([[10, 10], [60, 10], [100, 10]], [982, 5, 13], 0)
+    assert at.fit_model(wh, n=2, layers=2).resolved_after == pytest.approx(0.987)
+
+
 def test_fit_by_layer_gives_the_reference_result():
     """The weights of the objective were chosen by training. A heavier prior would enlarge the coarsest anchors."""
     wh = np.exp(
@@ -316,11 +323,11 @@ def test_fit_model_reports_why_bpr_cannot_pass():
     assert not at.fit_model(TEXT_LINES).shortfalls
 
 
-def make_evaluation(bpr, starved=0, value=1.0, placeholders=False, training_bpr=1.0, is_by_layer=True):
+def make_evaluation(bpr, starved=0, value=1.0, placeholders=False, training_bpr=1.0, resolved=1.0, is_by_layer=True):
     problem = SimpleNamespace(min_bpr=0.98, is_by_layer=is_by_layer, boxes=SimpleNamespace(names={}))
     evaluation = Evaluation(problem, COCO * (not placeholders))
     unmatched = range(round(1000 * (1 - bpr)))
-    vars(evaluation).update(_matches=SimpleNamespace(counts=range(1000)), unmatched=unmatched)
+    vars(evaluation).update(_matches=SimpleNamespace(counts=range(1000), resolved=resolved), unmatched=unmatched)
     vars(evaluation).update(value=value, training_bpr=training_bpr)
     vars(evaluation).update(low_recall_classes=dict.fromkeys(range(starved), (0, 10)))
     return evaluation
@@ -337,6 +344,11 @@ def make_evaluation(bpr, starved=0, value=1.0, placeholders=False, training_bpr=
         ({"bpr": 1, "value": 2, "training_bpr": 0.5, "is_by_layer": False}, {"bpr": 1}, False, True),
         ({"bpr": 0.9, "value": 2, "training_bpr": 0.5}, {"bpr": 0.9}, False, True),
         ({"bpr": 1, "value": 0.5}, {"bpr": 0.99}, False, False),
+        ({"bpr": 1, "value": 0.5}, {"bpr": 1, "resolved": 0.98}, False, True),
+        ({"bpr": 1, "value": 0.5}, {"bpr": 1, "resolved": 0.988}, False, False),
+        ({"bpr": 1, "value": 2, "resolved": 0.98}, {"bpr": 1}, False, False),
+        ({"bpr": 1, "value": 2, "resolved": 0.988}, {"bpr": 1}, False, True),
+        ({"bpr": 1, "value": 2, "resolved": 0.5, "is_by_layer": False}, {"bpr": 1}, False, True),
         ({"bpr": 0.91, "value": 0.5}, {"bpr": 0.9}, True, True),
         ({"bpr": 0.9, "value": 2}, {"bpr": 0.9}, False, True),
         ({"bpr": 0.8}, {"bpr": 0.9}, False, False),

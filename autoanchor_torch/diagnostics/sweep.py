@@ -14,6 +14,7 @@ from .._formatting import as_numbers, format_table
 from .._logging import track_progress
 from ..datasets.boxes import InputSize, as_boxes
 from ..fitting.augmentation import measure_dropped
+from ..fitting.evaluation import MIN_RESOLVED
 from ..fitting.hyperparameters import HypSource
 from ..fitting.problem import FitProblem, build_problem
 from ..fitting.refit import refit_anchors
@@ -27,7 +28,6 @@ _MAX_DEFAULT_PER_LAYER = 6
 _P2_STRIDE = 4
 _MAX_PER_LAYER = 64
 _IOU_TOLERANCE = 0.05
-_MIN_RESOLVED = 0.99
 
 _Head = tuple[int, list[float]]  # the total anchor count, and the strides
 
@@ -268,8 +268,8 @@ def _select_count(rows: list[SweepRow], per_layer: int) -> tuple[SweepRow, str]:
         min_iou = max(row.mean_iou or 0 for row in rows) - _IOU_TOLERANCE
         selected = min((row for row in rows if (row.mean_iou or 0) >= min_iou), key=lambda row: row.n)
         return selected, f"the fewest within {_IOU_TOLERANCE} of the best mean IoU"
-    criterion = f"a BPR above {MIN_BPR:g} and a `resolved` of at least {_MIN_RESOLVED:g}"
-    passing = [row for row in rows if row.bpr > MIN_BPR and row.resolved >= _MIN_RESOLVED]
+    criterion = f"a BPR above {MIN_BPR:g} and a `resolved` of at least {MIN_RESOLVED:g}"
+    passing = [row for row in rows if row.bpr > MIN_BPR and row.resolved >= MIN_RESOLVED]
     if not passing:
         return max(rows, key=lambda row: (row.bpr + row.resolved, -row.n)), f"which come nearest to {criterion}"
     return min(passing, key=lambda row: _rank_upward(row.n / len(row.strides), per_layer)), f"which reach {criterion}"

@@ -17,10 +17,13 @@ from .objective import RECALL_WEIGHT
 from .problem import FitProblem
 
 MIN_CLASS_BOXES = 10
+MIN_RESOLVED = 0.99
+"""The resolved fraction that a default refit aims for."""
 MAX_UNRESOLVED = 0.05
 """A smaller fraction of unresolved boxes is neither reported nor traded against a class."""
 MAX_TRAINING_BPR_LOSS = 0.002
 
+_RESOLVED_TOLERANCE = 0.005  # up to this difference in `resolved_deficit`, the objective decides
 _MAX_COUNTED_CLASS = 1 << 20
 _MAX_NAMED_CLASSES = 3
 
@@ -66,6 +69,11 @@ class Evaluation:
     def resolved(self) -> float:
         """The fraction of the boxes with both sides over 2 px that match on a layer that resolves them."""
         return self._matches.resolved
+
+    @property
+    def resolved_deficit(self) -> float:
+        """How far `resolved` is below `MIN_RESOLVED`. Only the default objective has that target."""
+        return max(0.0, MIN_RESOLVED - self.resolved) if self.problem.is_by_layer else 0.0
 
     @cached_property
     def unmatched(self) -> Tensor:
@@ -179,13 +187,18 @@ class Evaluation:
         if self.fixes_failure_of(current):
             return True
         adds_failure = (self.failure and not current.failure) or current.bpr > self.problem.min_bpr >= self.bpr
-        if not force or adds_failure or self.value <= current.value:
+        if not force or adds_failure or not self._fits_better_than(current):
             return False
         is_guarded = self.problem.is_by_layer and not current.failure
         return not is_guarded or self.training_bpr >= current.training_bpr - MAX_TRAINING_BPR_LOSS
 
     def has_recall_of(self, other: Evaluation) -> bool:
         return self.bpr >= other.bpr and self.resolved >= other.resolved and self.training_bpr >= other.training_bpr
+
+    def _fits_better_than(self, other: Evaluation) -> bool:
+        # For sparse labels `value` also counts unresolved matches, so a strict retry usually lowers it.
+        reduction = other.resolved_deficit - self.resolved_deficit
+        return reduction > 0 if abs(reduction) > _RESOLVED_TOLERANCE else self.value > other.value
 
     def _count_undecodable(self) -> int:
         limits = self.anchors.flatten(0, 1) * MAX_DECODED_RATIO

@@ -38,7 +38,6 @@ Quantizer = Callable[[Tensor], Tensor]
 # In a retry, a low-recall class weighs as much as this fraction of all boxes, and each of its boxes at least this much.
 _CLASS_FRACTION = 0.01
 _MIN_CLASS_WEIGHT = 3.0
-_MIN_RESOLVED = 0.99
 _DEFICIT_STEP = 0.01  # attempts that fail by about as much are ranked by the other criteria
 
 
@@ -70,7 +69,7 @@ class _Rank(NamedTuple):
     bpr_deficit: int
     loses_resolved: bool
     low_recall_class_count: int
-    resolved_deficit: int
+    resolved_deficit: float
 
 
 class Refit(NamedTuple):
@@ -112,7 +111,7 @@ def refit_anchors(
         anchors, generations = _run_attempt(weighted, config, attempt)
         evaluation = _evaluate_attempt(problem, anchors, attempt.mode, quantize)
         results.append(Refit(evaluation, generations))
-        needs_strict_retry = attempt.mode is _Mode.TOLERANT and _get_resolved_deficit(evaluation)
+        needs_strict_retry = attempt.mode is _Mode.TOLERANT and evaluation.resolved_deficit > 0
         if not (_get_bpr_deficit(evaluation) or evaluation.low_recall_classes or needs_strict_retry):
             break
         low_recall_classes.update(evaluation.low_recall_classes)
@@ -233,15 +232,8 @@ def _get_bpr_deficit(evaluation: Evaluation) -> int:
     return max(0, math.floor((required - evaluation.bpr) / _DEFICIT_STEP) + 1)
 
 
-def _get_resolved_deficit(evaluation: Evaluation) -> int:
-    """Return 0 if enough boxes are resolved, or else the deficit in steps of `_DEFICIT_STEP`."""
-    if not evaluation.problem.is_by_layer:
-        return 0
-    return max(0, math.ceil((_MIN_RESOLVED - evaluation.resolved) / _DEFICIT_STEP))
-
-
 def _rank_attempt(evaluation: Evaluation, first: Evaluation) -> _Rank:
     # A rare class does not justify many more unresolved boxes.
     loses_resolved = evaluation.problem.is_by_layer and first.resolved - evaluation.resolved >= MAX_UNRESOLVED
     class_count = len(evaluation.low_recall_classes)
-    return _Rank(_get_bpr_deficit(evaluation), loses_resolved, class_count, _get_resolved_deficit(evaluation))
+    return _Rank(_get_bpr_deficit(evaluation), loses_resolved, class_count, evaluation.resolved_deficit)
