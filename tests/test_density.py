@@ -22,6 +22,12 @@ def make_images(label_counts):
     return SimpleNamespace(labels=labels, shapes=np.full((len(labels), 2), 640))
 
 
+def generate_tiny_and_thin_sizes(thin_count, seed):
+    rng = np.random.default_rng(seed)
+    thin = np.column_stack([rng.uniform(60, 120, thin_count), rng.uniform(11, 15, thin_count)])  # under stride 16
+    return np.vstack([generate_sizes(600, low=3, high=12), thin])
+
+
 def get_min_anchor_sides(data, **options):
     return build_problem(data, **options).layer_minimums.anchor_sides
 
@@ -79,19 +85,15 @@ def test_fit_model_assigns_sparse_tiny_labels_to_more_anchors_than_dense_ones():
 
 @pytest.mark.parametrize("seed", range(3))
 def test_fit_model_resolves_sparse_thin_labels(seed):
-    rng = np.random.default_rng(seed)
-    thin = np.column_stack([rng.uniform(60, 120, 30), rng.uniform(11, 15, 30)])  # under the stride of 16
-    wh = np.vstack([generate_sizes(600, low=3, high=12), thin])
+    wh = generate_tiny_and_thin_sizes(30, seed)
     fit = at.fit_model(make_dataset(wh, per_image=1), seed=seed)
     assert compute_resolved_fraction(wh, fit.anchors, STRIDES) >= 0.99
 
 
 def test_fit_model_replaces_anchors_that_leave_sparse_labels_unresolved():
-    rng = np.random.default_rng(0)
-    thin = np.column_stack([rng.uniform(60, 120, 36), rng.uniform(11, 15, 36)])
-    wh = np.vstack([generate_sizes(600, low=3, high=12), thin])
+    wh = generate_tiny_and_thin_sizes(36, seed=0)
     dataset = make_dataset(wh, per_image=1)
-    # They fit closely, but the thin labels match only on the stride of 16.
+    # These anchors have a high fitness, but the thin labels match only on the stride of 16.
     current = torch.tensor([3.9, 3.7, 4.5, 7.8, 9.2, 5.1, 10.4, 10.2, 68, 11.3, 108, 13.1, 40, 40, 202, 202, 320, 320])
     current = current.view(3, 3, 2)
     assert compute_resolved_fraction(wh, current, STRIDES) < 0.98
