@@ -24,7 +24,7 @@ _ROUNDING_MARGIN = 1 - 1e-5  # a side of exactly one stride may be slightly shor
 
 class Recommendation(NamedTuple):
     img_size: int  # the long side in pixels
-    add_layer: bool = False  # never, since no training run shows a gain from a finer layer
+    add_layer: bool = False  # never, since a finer layer gains too little mAP: see docs/training.md
     reasons: Sequence[str] = ()  # why `img_size` differs from the current size
 
 
