@@ -34,6 +34,7 @@ COCO = at.ModelAnchors(torch.tensor(COCO_ANCHORS).float(), torch.tensor([8.0, 16
 BOXES = as_boxes(generate_sizes(200, low=1))
 TRAINER_PROLOGUE = """
 import os, signal, sys, time, torch
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job inherits SIG_IGN
 from autoanchor_torch import ModelAnchors
 from autoanchor_torch.datasets.boxes import as_boxes
 from autoanchor_torch.diagnostics.background_plot import save_plot_in_background
